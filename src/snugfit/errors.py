@@ -1,0 +1,35 @@
+"""What snugfit raises and warns."""
+
+from typing import Any
+
+
+class BudgetError(RuntimeError):
+    """The budget cannot be met.
+
+    `needed` is a budget in bytes that works. If the model branches on its data, later layers
+    were not seen yet: then `needed` is only a lower bound, and `lower_bound` is true.
+    """
+
+    def __init__(self, message: str, needed: int, lower_bound: bool = False) -> None:
+        super().__init__(message)
+        self.needed = needed
+        self.lower_bound = lower_bound
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.needed, self.lower_bound)
+
+
+class BudgetWarning(RuntimeWarning):
+    """The budget was exceeded, or cannot be promised."""
+
+
+class ExactnessWarning(RuntimeWarning):
+    """A result may differ from plain PyTorch's in its last bits."""
+
+
+class SpillError(OSError):
+    """A spill file could not be made, written or read."""
+
+
+class UnsupportedError(NotImplementedError):
+    """The program asks for something that cannot be done exactly and within a budget."""

@@ -1,0 +1,84 @@
+"""One training step, or what is left of it. Ops and buffers are named by their index."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Site(NamedTuple):
+    """Where in the user's model something comes from."""
+
+    module: str = ""  # "layer1.0.conv1"
+    source: str = ""  # "path/to/model.py:12"
+
+
+class Kind(StrEnum):
+    WEIGHT = "weight"
+    INPUT = "input"
+    STATE = "state"  # optimizer state, and gradients from earlier steps
+    RESERVE = "reserve"  # room kept free until the op that reads it
+    ACTIVATION = "activation"
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+    WEIGHT_GRADIENT = "weight gradient"
+
+    @property
+    def movable(self) -> bool:
+        """Whether a plan may take it out of memory between two uses."""
+        return self is Kind.ACTIVATION
+
+    @property
+    def lasting(self) -> bool:
+        """Whether it outlives the step."""
+        return self not in (Kind.RESERVE, Kind.ACTIVATION, Kind.GRADIENT)
+
+
+class Buffer(NamedTuple):
+    """One value of one block of memory. All views of a tensor are the same buffer.
+
+    A buffer is written once. An in-place op makes a new buffer that `overwrites` the old one.
+    """
+
+    nbytes: int
+    kind: Kind = Kind.ACTIVATION
+    overwrites: int | None = None
+    site: Site = Site()
+
+
+class Phase(StrEnum):
+    FORWARD = "forward"  # may be reordered
+    RETURN = "return"  # control goes back to the user, for an unknown time
+    BACKWARD = "backward"  # runs in autograd's order
+    LATER = "later"  # never runs in this plan; keeps what it reads recoverable for the next one
+
+
+class Op(NamedTuple):
+    name: str
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    phase: Phase = Phase.FORWARD
+    workspace: int = 0  # bytes that it needs only while it runs
+    flops: int = 0
+    traffic: int = 0  # bytes that it reads and writes
+    seconds: float | None = None  # measured
+    replayable: bool = False  # running it again gives the same values and changes nothing else
+    ordered: bool = False  # draws random numbers, or touches state that the step changes
+    owner: int | None = None  # of a backward op: the forward op that it differentiates
+    site: Site = Site()
+
+
+class Graph(NamedTuple):
+    """Ops in eager's order. The first `done` of them have run, and can only be replayed."""
+
+    buffers: tuple[Buffer, ...]
+    ops: tuple[Op, ...]
+    resident: tuple[int, ...] = ()  # buffers in memory at the start
+    stored: tuple[tuple[int, str], ...] = ()  # buffers with a copy in a slower tier at the start
+    done: int = 0
+
+    def backward_of(self, op: int) -> list[int]:
+        return [index for index, other in enumerate(self.ops) if other.owner == op]
+
+    def saved_by(self, op: int) -> set[int]:
+        """The activations that the backward ops of `op` read."""
+        reads = (buffer for index in self.backward_of(op) for buffer in self.ops[index].reads)
+        return {buffer for buffer in reads if self.buffers[buffer].kind.movable}

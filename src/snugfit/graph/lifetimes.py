@@ -1,0 +1,45 @@
+"""When buffers are needed, and how much memory that takes if nothing is moved."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from snugfit.graph.graph import Graph
+
+
+def uses(graph: Graph, order: Sequence[int]) -> list[list[int]]:
+    """For each buffer, the positions in `order` at which it is read."""
+    positions: list[list[int]] = [[] for _ in graph.buffers]
+    for position, op in enumerate(order):
+        for buffer in graph.ops[op].reads:
+            positions[buffer].append(position)
+    return positions
+
+
+def live_bytes(graph: Graph, order: Sequence[int], *, evict_idle: bool = False) -> list[int]:
+    """Bytes in memory while each op of `order` runs, if buffers live until their last use.
+
+    With `evict_idle`, a movable buffer counts only at the ops that touch it: no plan needs less.
+    """
+    born = {b: position for position, op in enumerate(order) for b in graph.ops[op].writes}
+    change = [0] * (len(order) + 1)
+    for index, (buffer, read_at) in enumerate(zip(graph.buffers, uses(graph, order), strict=True)):
+        if not (read_at or index in born or buffer.kind.lasting):
+            continue
+        start = born.get(index, 0)
+        end = len(order) if buffer.kind.lasting else max(read_at, default=start) + 1
+        # Until its op ends, an overwriting buffer is counted as the one that it overwrites.
+        start += index in born and buffer.overwrites is not None
+        spans = [(start, end)]
+        if evict_idle and buffer.kind.movable:
+            allocated_at = [start] if index in born and buffer.overwrites is None else []
+            spans = [(position, position + 1) for position in allocated_at + read_at]
+        for first, stop in spans:
+            change[first] += buffer.nbytes
+            change[stop] -= buffer.nbytes
+    totals = accumulate(change)
+    return [total + graph.ops[op].workspace for op, total in zip(order, totals, strict=False)]
+
+
+def plain_peak(graph: Graph) -> int:
+    """The most memory that the ops still to run would take in plain PyTorch."""
+    return max(live_bytes(graph, range(graph.done, len(graph.ops))), default=0)

@@ -1,0 +1,151 @@
+"""Prices the ways to take a buffer out of memory."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from snugfit.cost import Tier
+from snugfit.planner.problem import Problem
+
+_NEUTRAL = (1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """One way to weigh evictions. The search tries several, and the simulator judges them."""
+
+    offload: bool = True
+    recompute: bool = True
+    exposure: float = 0.0  # the share of a transfer's time that is expected to stall compute
+    crowding: float = 0.25  # the weight of dropped neighbours, which come back all at once
+    reach: float = 1.0  # how much a distant next use counts for
+    # For single buffers, factors on the prices of offloading and of recomputing.
+    bias: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    # Buffers kept past their last use, to recompute others from.
+    checkpoints: frozenset[int] = frozenset()
+
+
+class Eviction(NamedTuple):
+    seconds: float
+    tier: Tier | None = None  # where to store it first; None if it is dropped or has a copy
+
+
+IMPOSSIBLE = Eviction(inf)
+
+
+class TierLedger:
+    """How full the slower tiers are, and how busy their write queues."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._size = problem.size
+        self._tiers = problem.device.tiers
+        by_name = {tier.name: tier for tier in self._tiers}
+        self.copies = {buffer: by_name[name] for buffer, name in problem.graph.stored}
+        self._used = dict.fromkeys(by_name, 0)
+        for buffer, tier in self.copies.items():
+            self._used[tier.name] += self._size[buffer]
+        self._ever_used = dict(self._used)
+        self._idle_from = dict.fromkeys(by_name, 0.0)
+        self._last_discard = dict.fromkeys(by_name, 0)
+
+    def with_room(self, buffer: int) -> list[Tier]:
+        nbytes = self._size[buffer]
+        return [tier for tier in self._tiers if self._used[tier.name] + nbytes <= tier.capacity]
+
+    def write_ends(self, buffer: int, tier: Tier, ready: float) -> float:
+        return max(self._idle_from[tier.name], ready) + self._size[buffer] / tier.write_rate
+
+    def store(self, buffer: int, tier: Tier, ready: float) -> int:
+        """Returns the first slot from which the tier is sure to have room."""
+        self._idle_from[tier.name] = self.write_ends(buffer, tier, ready)
+        self._used[tier.name] += self._size[buffer]
+        self._ever_used[tier.name] += self._size[buffer]
+        self.copies[buffer] = tier
+        return 0 if self._ever_used[tier.name] <= tier.capacity else self._last_discard[tier.name]
+
+    def discard(self, buffer: int, slot: int) -> None:
+        tier = self.copies.pop(buffer)
+        self._used[tier.name] -= self._size[buffer]
+        self._last_discard[tier.name] = slot
+
+
+class DroppedRuns:
+    """Connected runs of dropped buffers, as a union-find with the seconds to rebuild each run.
+
+    Pricing a drop by its neighbours' runs spaces the kept buffers evenly (Kirisame et al.,
+    Dynamic Tensor Rematerialization, ICLR 2021).
+    """
+
+    def __init__(self) -> None:
+        self._run_of: dict[int, int] = {}
+        self._own_seconds: dict[int, float] = {}
+        self._dependents: dict[int, list[int]] = defaultdict(list)
+        self._parent: list[int] = []
+        self._seconds: list[float] = []
+
+    def seconds_around(self, buffer: int, sources: tuple[int, ...]) -> float:
+        return max(0.0, sum(self._seconds[run] for run in self._runs_around(buffer, sources)))
+
+    def drop(self, buffer: int, sources: tuple[int, ...], seconds: float) -> None:
+        around = self._runs_around(buffer, sources)
+        merged = self._run_of[buffer] = len(self._parent)
+        self._own_seconds[buffer] = seconds
+        self._parent.append(merged)
+        self._seconds.append(seconds + sum(self._seconds[run] for run in around))
+        for run in around:
+            self._parent[run] = merged
+        for source in sources:
+            self._dependents[source].append(buffer)
+
+    def rebuilt(self, buffer: int) -> None:
+        if buffer in self._run_of:
+            self._seconds[self._root(self._run_of.pop(buffer))] -= self._own_seconds[buffer]
+
+    def _runs_around(self, buffer: int, sources: tuple[int, ...]) -> set[int]:
+        neighbours = (*sources, *self._dependents.get(buffer, ()))
+        return {self._root(self._run_of[b]) for b in neighbours if b in self._run_of}
+
+    def _root(self, run: int) -> int:
+        parent = self._parent
+        while parent[run] != run:
+            parent[run] = parent[parent[run]]
+            run = parent[run]
+        return run
+
+
+class Pricing:
+    def __init__(self, problem: Problem, policy: Policy) -> None:
+        self._problem, self._policy = problem, policy
+        self.tiers = TierLedger(problem)
+        self.dropped = DroppedRuns()
+
+    def offload(self, buffer: int, ready: float, now: float) -> Eviction:
+        """`ready` is when the buffer was made: its store can have been running since then."""
+        nbytes, exposure = self._problem.size[buffer], self._policy.exposure
+        bias = self._policy.bias.get(buffer, _NEUTRAL)[0]
+
+        def reading(tier: Tier) -> float:
+            return tier.latency + nbytes * (tier.drag + exposure / tier.read_rate)
+
+        if buffer in self.tiers.copies:
+            return Eviction(bias * reading(self.tiers.copies[buffer]))
+        best = IMPOSSIBLE
+        for tier in self.tiers.with_room(buffer) if self._policy.offload else ():
+            stall = max(0.0, self.tiers.write_ends(buffer, tier, ready) - now)
+            seconds = bias * (stall + nbytes * (tier.drag + tier.wear) + reading(tier))
+            if seconds < best.seconds:
+                best = Eviction(seconds, tier)
+        return best
+
+    def drop(self, buffer: int, next_use: int, last_use: int) -> Eviction:
+        if (
+            not self._policy.recompute
+            or self._problem.rebuildable_until[buffer] < last_use
+            or buffer in self.tiers.copies
+        ):
+            return IMPOSSIBLE
+        seconds, sources = self._problem.recipe(buffer, next_use)
+        seconds += self._policy.crowding * self.dropped.seconds_around(buffer, sources)
+        return Eviction(seconds * self._policy.bias.get(buffer, _NEUTRAL)[1])

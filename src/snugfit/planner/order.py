@@ -1,0 +1,77 @@
+"""Reorders forward ops to shorten lifetimes."""
+
+import heapq
+from itertools import pairwise
+
+from snugfit.graph import Graph, Phase
+from snugfit.graph.lifetimes import live_bytes, uses
+
+
+def choose_order(graph: Graph) -> list[int]:
+    """The ops still to run: in eager's order, unless another lowers the forward pass's peak."""
+    eager = list(range(graph.done, len(graph.ops)))
+    count = next((n for n, op in enumerate(eager) if graph.ops[op].phase != Phase.FORWARD), None)
+    forward = eager[:count]
+    other = _lean_order(graph, forward) + eager[len(forward) :]
+    if other == eager:
+        return eager
+    return min(eager, other, key=lambda order: max(live_bytes(graph, order)[:count]))
+
+
+def _lean_order(graph: Graph, ops: list[int]) -> list[int]:
+    """Ops that free more than they allocate go as early as they can; ops that only allocate
+    wait until another needs them."""
+    readers = uses(graph, range(len(graph.ops)))
+    unread = [sum(op >= graph.done for op in ops_reading) for ops_reading in readers]
+    needs = _dependencies(graph, ops, readers)
+    followers: dict[int, list[int]] = {op: [] for op in ops}
+    for op in ops:
+        for earlier in needs[op]:
+            followers[earlier].append(op)
+    blockers = {op: len(needs[op]) for op in ops}
+
+    def growth(op: int) -> int:
+        made = (graph.buffers[b] for b in graph.ops[op].writes)
+        ended = (graph.buffers[b] for b in graph.ops[op].reads if unread[b] == 1)
+        return sum(b.nbytes for b in made) - sum(b.nbytes for b in ended if not b.kind.lasting)
+
+    order: list[int] = []
+    placed: set[int] = set()
+
+    def place(first: int) -> None:
+        ready = [first]
+        while ready:
+            op = heapq.heappop(ready)
+            order.append(op)
+            placed.add(op)
+            for buffer in graph.ops[op].reads:
+                unread[buffer] -= 1
+            for follower in followers[op]:
+                blockers[follower] -= 1
+                if not blockers[follower] and growth(follower) < 0:
+                    heapq.heappush(ready, follower)
+
+    for goal in ops:
+        only_allocates = all(graph.buffers[b].kind.lasting for b in graph.ops[goal].reads)
+        if only_allocates and followers[goal]:
+            continue
+        stack = [goal]
+        while stack:
+            if stack[-1] in placed:
+                stack.pop()
+            elif blockers[stack[-1]]:
+                stack += sorted(needs[stack[-1]] - placed, reverse=True)
+            else:
+                place(stack.pop())
+    return order
+
+
+def _dependencies(graph: Graph, ops: list[int], readers: list[list[int]]) -> dict[int, set[int]]:
+    writer = {buffer: op for op in ops for buffer in graph.ops[op].writes}
+    needs = {op: {writer[b] for b in graph.ops[op].reads if b in writer} for op in ops}
+    for buffer, op in writer.items():
+        if (old := graph.buffers[buffer].overwrites) is not None:
+            needs[op].update(reader for reader in readers[old] if graph.done <= reader < op)
+    for earlier, later in pairwise(op for op in ops if graph.ops[op].ordered):
+        needs[later].add(earlier)
+    return needs

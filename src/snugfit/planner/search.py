@@ -1,0 +1,167 @@
+"""Tries policies of eviction, and keeps the plan that the simulator prices lowest."""
+
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from math import inf
+
+from snugfit.cost import Device, simulate
+from snugfit.graph import Graph
+from snugfit.graph.lifetimes import live_bytes, plain_peak
+from snugfit.planner.checker import check
+from snugfit.planner.eviction import Policy
+from snugfit.planner.order import choose_order
+from snugfit.planner.plan import Plan
+from snugfit.planner.problem import Problem
+from snugfit.planner.sweep import sweep
+from snugfit.planner.transfers import lower
+
+METHODS = ("offload", "recompute")
+
+# Effort is counted in ops swept and not by a clock, so that planning is deterministic.
+_SECONDS_PER_OP = 40e-6
+_GOOD_ENOUGH = 1.005  # times the price of the ops alone
+_LEAST_PRECISION = 256  # the least budget is found to one part in this many
+
+
+def plan_within(
+    graph: Graph,
+    budget: int,
+    device: Device,
+    methods: Collection[str] = METHODS,
+    effort: float = 1.0,
+) -> Plan | None:
+    """A checked plan within `budget` bytes, or None if none was found.
+
+    `effort` is roughly the seconds to spend on a better plan once there is one.
+    """
+    if plain_peak(graph) <= budget:
+        eager = Problem(graph, list(range(graph.done, len(graph.ops))), device)
+        if found := _attempt(eager, budget, Policy(offload=False, recompute=False)):
+            return _proved(found[1], budget, device)
+    order = choose_order(graph)
+    if _floor(graph, order) > budget:
+        return None
+    plan = _search(Problem(graph, order, device), budget, methods, effort)
+    if plan is None:
+        # A greedy search can miss at one budget and succeed at a smaller one.
+        plan = _tightest(graph, order, device, methods)
+    return _proved(plan, budget, device) if plan.planned_peak <= budget else None
+
+
+def least_plan(
+    graph: Graph, device: Device, methods: Collection[str] = METHODS, effort: float = 1.0
+) -> Plan:
+    """A checked plan with the lowest peak found. `plan_within` succeeds from that peak up."""
+    order = choose_order(graph)
+    tightest = _tightest(graph, order, device, methods)
+    budget = tightest.planned_peak
+    faster = _search(Problem(graph, order, device), budget, methods, effort) or tightest
+    seconds = simulate(graph, faster.steps, device).seconds
+    return _proved(replace(faster, planned_peak=budget, seconds=seconds), budget, device)
+
+
+def bottleneck(graph: Graph) -> int:
+    """The op that needs the most memory when everything that can move is out of its way."""
+    order = range(graph.done, len(graph.ops))
+    needs = live_bytes(graph, order, evict_idle=True)
+    return order[needs.index(max(needs))]
+
+
+def _floor(graph: Graph, order: list[int]) -> int:
+    at_start = sum(graph.buffers[buffer].nbytes for buffer in graph.resident)
+    return max([at_start, *live_bytes(graph, order, evict_idle=True)])
+
+
+def _proved(plan: Plan, budget: int, device: Device) -> Plan:
+    check(plan, budget, {tier.name: tier.capacity for tier in device.tiers})
+    return plan
+
+
+def _attempt(problem: Problem, budget: int, policy: Policy) -> tuple[float, Plan] | None:
+    schedule = sweep(problem, budget, policy)
+    if schedule is None:
+        return None
+    steps, peak = lower(problem, schedule)
+    outcome = simulate(problem.graph, steps, problem.device)
+    return outcome.price, Plan(problem.graph, steps, peak, outcome.seconds)
+
+
+def _portfolio(device: Device, methods: Collection[str]) -> Iterator[Policy]:
+    """The most promising first."""
+    offload = "offload" in methods and bool(device.tiers)
+    recompute = "recompute" in methods
+    if offload and recompute:
+        yield Policy(exposure=0.3)
+    if offload:
+        yield Policy(recompute=False, reach=2.0)
+    if offload and recompute:
+        yield from (Policy(exposure=x, reach=r) for r in (1.0, 0.3) for x in (0.0, 1.0))
+        yield Policy(exposure=0.3, reach=2.0, crowding=1.0)
+    if recompute:
+        for crowding, reach in (0.25, 1.0), (1.0, 1.0), (0.05, 0.3), (1.0, 0.3), (0.25, 2.0):
+            yield Policy(offload=False, crowding=crowding, reach=reach)
+    if not recompute:
+        yield Policy(offload, recompute)
+
+
+def _search(problem: Problem, budget: int, methods: Collection[str], effort: float) -> Plan | None:
+    attempts = effort / (_SECONDS_PER_OP * (len(problem.graph.ops) + 10))
+    good_enough = _GOOD_ENOUGH * sum(problem.seconds[op] for op in problem.order)
+    best_price, best_plan, best_policy = inf, None, None
+
+    def policies() -> Iterator[Policy]:
+        portfolio = list(_portfolio(problem.device, methods))
+        yield from portfolio
+        rng = random.Random(0)
+        movable = [buffer for buffer, movable in enumerate(problem.movable) if movable]
+        allowed = {"offload": portfolio[0].offload, "recompute": portfolio[0].recompute}
+        while movable and attempts > 0:
+            start = best_policy if best_policy and rng.random() < 0.8 else rng.choice(portfolio)
+            yield _mutated(replace(start, **allowed), movable, rng)  # type: ignore[arg-type]
+
+    for policy in policies():
+        attempts -= 1
+        found = _attempt(problem, budget, policy)
+        if found and found[0] <= best_price:
+            (best_price, best_plan), best_policy = found, policy
+        if best_price <= good_enough or (best_plan and attempts <= 0):
+            break
+    return best_plan
+
+
+def _mutated(policy: Policy, movable: list[int], rng: random.Random) -> Policy:
+    bias, checkpoints = dict(policy.bias), policy.checkpoints
+    for buffer in rng.choices(movable, k=rng.randint(1, 3 + len(movable) // 20)):
+        if rng.random() < 0.2:
+            checkpoints ^= {buffer}
+        else:
+            bias[buffer] = (10 ** rng.uniform(-2, 2), 10 ** rng.uniform(-2, 2))
+    return replace(policy, bias=bias, checkpoints=checkpoints)
+
+
+def _tightest(graph: Graph, order: list[int], device: Device, methods: Collection[str]) -> Plan:
+    """Bisects on the budget. Uses no measured time, so that its answer holds in any process."""
+    unmeasured = graph._replace(ops=tuple(op._replace(seconds=None) for op in graph.ops))
+    tiers = tuple(
+        replace(tier, write_rate=1e9, read_rate=1e9, latency=1e-4, drag=0.0, wear=0.0)
+        for tier in device.tiers
+    )
+    problem = Problem(unmeasured, order, Device(1e11, 1e10, 1e-5, tiers))
+
+    def within(budget: int) -> Plan | None:
+        attempts = (_attempt(problem, budget, policy) for policy in _portfolio(device, methods))
+        return next((found[1] for found in attempts if found), None)
+
+    low = _floor(graph, order)
+    best = within(low) or within(2 * sum(problem.size) + max(problem.growth))
+    if best is None:
+        raise ValueError("the graph reads a buffer that is neither kept nor recomputable")
+    high = best.planned_peak
+    while high - low > max(1, high // _LEAST_PRECISION):
+        middle = (low + high) // 2
+        if plan := within(middle):
+            best, high = plan, plan.planned_peak
+        else:
+            low = middle
+    return replace(best, graph=graph, seconds=simulate(graph, best.steps, device).seconds)

@@ -1,0 +1,270 @@
+"""Walks the ops once, and evicts the cheapest buffers whenever memory runs out.
+
+The result says only what must be in memory when. `transfers.py` then moves stores and loads as
+early as they can go, and frees each buffer right after its last use.
+"""
+
+import heapq
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+from math import inf
+
+from snugfit.cost import Tier
+from snugfit.planner.eviction import Eviction, Policy, Pricing
+from snugfit.planner.problem import Problem
+
+_MOST_RUNS_PER_OP = 8  # a plan that recomputes more than this is thrashing
+_STALE_SCORE = 1.1  # how far a score may have drifted from the best before it is queued again
+
+
+@dataclass(slots=True)
+class Stay:
+    """One unbroken stretch of a buffer in memory.
+
+    Slot `k` is the moment just before run `k`. A stay covers the runs `start` to `end - 1`.
+    """
+
+    buffer: int
+    start: int
+    end: int
+    valid_from: int  # the first slot at which a store could read it
+    made_at: float  # seconds, roughly
+    loaded_from: Tier | None = None
+    stored_to: Tier | None = None
+    overwritten: bool = False
+
+
+@dataclass
+class Schedule:
+    budget: int
+    runs: list[int] = field(default_factory=list)  # ops, with their recomputations
+    stays: list[Stay] = field(default_factory=list)
+    discards: list[tuple[int, int]] = field(default_factory=list)  # slot, buffer
+    duplicates: dict[int, int] = field(default_factory=dict)  # run: bytes that it makes in vain
+
+
+class _StuckError(Exception):
+    pass
+
+
+def sweep(problem: Problem, budget: int, policy: Policy) -> Schedule | None:
+    """None if this policy finds no way to stay within the budget."""
+    try:
+        return _Sweep(problem, budget, policy).walk()
+    except _StuckError:
+        return None
+
+
+class _Sweep:
+    def __init__(self, problem: Problem, budget: int, policy: Policy) -> None:
+        self.problem, self.budget, self.policy = problem, budget, policy
+        self.pricing = Pricing(problem, policy)
+        self.schedule = Schedule(budget)
+        self.last_use = _with_checkpoints(problem, policy.checkpoints)
+        self.position = 0
+        self.now = 0.0
+        self.used = 0
+        self.resident: dict[int, Stay] = {}
+        self.wanted: Counter[int] = Counter()  # by ops that are gathering their inputs
+        self.locked: Counter[int] = Counter()
+        # Buffers past their last use linger, oldest first, in case a recomputation wants them.
+        self.lingering: dict[int, None] = {}
+        self.unscored: set[int] = set()
+        self.scores: dict[int, float] = {}
+        self.candidates: list[tuple[float, int]] = []
+
+    def walk(self) -> Schedule:
+        problem = self.problem
+        for buffer in problem.graph.resident:
+            self._admit(buffer, start=0, valid_from=0)
+        for buffer in {*problem.graph.resident, *self.pricing.tiers.copies}:
+            self._touched(buffer)
+        for self.position, op in enumerate(problem.order):
+            self._gather_and_run(op)
+        return self.schedule
+
+    def _gather_and_run(self, goal: int) -> None:
+        """Depth first and without recursion, since a chain of replays can be very long."""
+        problem = self.problem
+        stack: list[tuple[int, list[int]]] = []
+
+        def push(op: int) -> None:
+            # The deepest recomputation goes first, so that little is held while it runs.
+            missing = problem.reads[op]
+            if len(missing) > 1:
+                missing = sorted(missing, key=lambda b: (self._is_lost(b), problem.writer.get(b, 0)))
+            self.wanted.update(missing)
+            for buffer in missing:
+                if buffer in self.lingering:
+                    del self.lingering[buffer]
+                    self.unscored.add(buffer)
+            stack.append((op, list(missing)))
+
+        push(goal)
+        while stack:
+            op, missing = stack[-1]
+            if not missing:
+                stack.pop()
+                self._run(op, is_goal=not stack)
+            elif self._is_lost(missing[-1]):
+                writer = problem.writer.get(missing[-1])
+                if writer is None or not problem.graph.ops[writer].replayable:
+                    raise _StuckError
+                push(writer)
+            else:
+                buffer = missing.pop()
+                if buffer not in self.resident:
+                    self._load(buffer)
+                self.locked[buffer] += 1
+
+    def _is_lost(self, buffer: int) -> bool:
+        return buffer not in self.resident and buffer not in self.pricing.tiers.copies
+
+    def _load(self, buffer: int) -> None:
+        self._make_room(self.problem.size[buffer])
+        slot = len(self.schedule.runs)
+        self._admit(buffer, slot, slot).loaded_from = self.pricing.tiers.copies[buffer]
+
+    def _run(self, index: int, is_goal: bool) -> None:
+        problem, runs = self.problem, self.schedule.runs
+        self._make_room(problem.growth[index])
+        if len(runs) > _MOST_RUNS_PER_OP * len(problem.graph.ops):
+            raise _StuckError
+        run = len(runs)
+        runs.append(index)
+        self.now += problem.seconds[index]
+        self.position += is_goal
+        for buffer in problem.reads[index]:
+            self.locked[buffer] -= 1
+            self.wanted[buffer] -= 1
+            self.resident[buffer].end = run + 1
+        for buffer in problem.graph.ops[index].writes:
+            old = problem.graph.buffers[buffer].overwrites
+            if old is not None:
+                self._remove(old).overwritten = True
+            if buffer not in self.resident:
+                self._admit(buffer, start=run + (old is not None), valid_from=run + 1)
+                self.pricing.dropped.rebuilt(buffer)
+                self._touched(buffer)
+                continue
+            self.resident[buffer].end = run + 1
+            if old is None:
+                wasted = self.schedule.duplicates.get(run, 0) + problem.size[buffer]
+                self.schedule.duplicates[run] = wasted
+        for buffer in problem.reads[index]:
+            self._touched(buffer)
+
+    def _admit(self, buffer: int, start: int, valid_from: int) -> Stay:
+        stay = self.resident[buffer] = Stay(buffer, start, valid_from, valid_from, self.now)
+        self.schedule.stays.append(stay)
+        self.used += self.problem.size[buffer]
+        return stay
+
+    def _remove(self, buffer: int) -> Stay:
+        self.used -= self.problem.size[buffer]
+        self.lingering.pop(buffer, None)
+        self.scores.pop(buffer, None)
+        return self.resident.pop(buffer)
+
+    def _touched(self, buffer: int) -> None:
+        """Files a buffer as a candidate for eviction, or as dead."""
+        if self.last_use[buffer] >= self.position or self.wanted[buffer]:
+            if self.problem.movable[buffer]:
+                self.unscored.add(buffer)
+            return
+        if buffer in self.pricing.tiers.copies:
+            self.pricing.tiers.discard(buffer, len(self.schedule.runs))
+            self.schedule.discards.append((len(self.schedule.runs), buffer))
+        if buffer in self.resident:
+            self.scores.pop(buffer, None)
+            self.lingering[buffer] = None
+
+    def _make_room(self, nbytes: int) -> None:
+        size = self.problem.size
+        while self.lingering and self.used + nbytes > self.budget:
+            self._remove(next(iter(self.lingering)))
+        while (excess := self.used + nbytes - self.budget) > 0:
+            victims = []
+            while excess > 0:
+                victims.append(self._cheapest())
+                excess -= size[victims[-1]]
+            # A large victim can make the smaller ones before it unnecessary.
+            evicted = False
+            for victim in reversed(victims):
+                if size[victim] <= -excess:
+                    excess += size[victim]
+                    self.unscored.add(victim)
+                else:
+                    evicted |= self._evict(victim)
+            if not evicted:
+                raise _StuckError
+
+    def _cheapest(self) -> int:
+        """Takes the candidate with the lowest score. Scores mostly rise, so they update lazily."""
+        for buffer in self.unscored:
+            if buffer in self.resident and not self.locked[buffer] and buffer not in self.lingering:
+                self._queue(buffer, self._score(buffer))
+        self.unscored.clear()
+        while self.candidates:
+            queued, buffer = heapq.heappop(self.candidates)
+            if self.scores.get(buffer) != queued:
+                continue
+            del self.scores[buffer]
+            if self.locked[buffer]:
+                continue  # it is scored again once its op has run
+            score = self._score(buffer)
+            rival = self.candidates[0][0] if self.candidates else inf
+            if score < inf and score <= max(queued, rival) * _STALE_SCORE:
+                return buffer
+            self._queue(buffer, score)
+        raise _StuckError
+
+    def _queue(self, buffer: int, score: float) -> None:
+        if score < inf:
+            self.scores[buffer] = score
+            heapq.heappush(self.candidates, (score, buffer))
+
+    def _next_use(self, buffer: int) -> int:
+        if self.wanted[buffer]:
+            return self.position
+        uses = self.problem.uses[buffer]
+        index = bisect_left(uses, self.position)
+        return uses[index] if index < len(uses) else max(self.position, self.last_use[buffer])
+
+    def _best_eviction(self, buffer: int, next_use: int) -> Eviction:
+        offload = self.pricing.offload(buffer, self.resident[buffer].made_at, self.now)
+        drop = self.pricing.drop(buffer, next_use, max(next_use, self.last_use[buffer]))
+        return drop if drop.seconds <= offload.seconds else offload
+
+    def _score(self, buffer: int) -> float:
+        """Seconds lost for each byte freed and each op that it stays freed."""
+        nbytes, next_use = self.problem.size[buffer], self._next_use(buffer)
+        if not nbytes or not self.problem.movable[buffer]:
+            return inf
+        distance: float = (next_use - self.position + 0.1) ** self.policy.reach
+        return (self._best_eviction(buffer, next_use).seconds + 1e-12) / (nbytes * distance)
+
+    def _evict(self, buffer: int) -> bool:
+        next_use = self._next_use(buffer)
+        seconds, tier = self._best_eviction(buffer, next_use)
+        if seconds == inf:  # an earlier victim took the last room in a tier
+            return False
+        stay = self._remove(buffer)
+        if tier:
+            stay.stored_to, stay.end = tier, len(self.schedule.runs)
+            has_room_from = self.pricing.tiers.store(buffer, tier, stay.made_at)
+            stay.valid_from = max(stay.valid_from, has_room_from)
+        elif buffer not in self.pricing.tiers.copies:
+            own_seconds, sources = self.problem.recipe(buffer, next_use)
+            self.pricing.dropped.drop(buffer, sources, own_seconds)
+        return True
+
+
+def _with_checkpoints(problem: Problem, checkpoints: frozenset[int]) -> list[int]:
+    """Last uses, with each checkpoint alive for as long as anything made from it."""
+    last_use = list(problem.last_use)
+    for op in reversed(problem.graph.ops) if checkpoints else ():
+        for source in checkpoints.intersection(op.reads) if op.replayable else ():
+            last_use[source] = max([last_use[source], *(last_use[b] for b in op.writes)])
+    return last_use

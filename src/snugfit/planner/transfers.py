@@ -1,0 +1,134 @@
+"""Turns a schedule into steps: starts transfers early enough to hide, and groups small ones."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.cost import Tier
+from snugfit.graph import Discard, Free, Load, Phase, Run, Step, Store, Wait
+from snugfit.planner.problem import FOREVER, Problem
+from snugfit.planner.sweep import Schedule, Stay
+
+# A transfer is small, and a group is full, at this many times what latency costs in bytes.
+_SMALL, _FULL = 4, 16
+
+
+class _Turn(IntEnum):
+    """The order of steps within one slot."""
+
+    FREE = 0
+    STORE = 1
+    EVICT = 2
+    LOAD = 3
+    ARRIVE = 4
+    RUN = 5
+
+
+@dataclass
+class _Transfer:
+    tier: Tier
+    buffers: list[int]
+    nbytes: int
+    start: int  # slots
+    due: int
+
+
+def lower(problem: Problem, schedule: Schedule) -> tuple[tuple[Step, ...], int]:
+    """The steps, and their peak. Prefetches may fill memory up to the schedule's budget."""
+    used = _memory_by_run(problem, schedule)
+    stores = _grouped(_stores(problem, schedule.stays), may_delay=True)
+    loads = _grouped(_prefetches(problem, schedule, used), may_delay=False)
+
+    timed: list[tuple[int, _Turn, Step]] = [
+        (slot, _Turn.RUN, Run(op)) for slot, op in enumerate(schedule.runs)
+    ]
+    timed += [(slot, _Turn.FREE, Discard(buffer)) for slot, buffer in schedule.discards]
+    for number, store in enumerate(stores):
+        timed.append((store.start, _Turn.STORE, Store(number, store.tier.name, (*store.buffers,))))
+        timed.append((store.due, _Turn.EVICT, Wait(number)))
+    for number, load in enumerate(loads, len(stores)):
+        timed.append((load.start, _Turn.LOAD, Load(number, load.tier.name, (*load.buffers,))))
+        timed.append((load.due, _Turn.ARRIVE, Wait(number)))
+    for stay in schedule.stays:
+        if not stay.overwritten and problem.last_use[stay.buffer] != FOREVER:
+            timed.append((stay.end, _Turn.EVICT if stay.stored_to else _Turn.FREE, Free(stay.buffer)))
+    timed.sort(key=lambda entry: entry[:2])
+    at_start = sum(problem.size[buffer] for buffer in problem.graph.resident)
+    return tuple(step for _, _, step in timed), max(at_start, int(used.max(initial=0)))
+
+
+def _memory_by_run(problem: Problem, schedule: Schedule) -> NDArray[np.int64]:
+    count = len(schedule.runs)
+    change = [0] * (count + 1)
+    for stay in schedule.stays:
+        change[stay.start] += problem.size[stay.buffer]
+        end = count if problem.last_use[stay.buffer] == FOREVER else stay.end
+        change[end] -= problem.size[stay.buffer]
+    transient = [
+        problem.graph.ops[op].workspace + schedule.duplicates.get(run, 0)
+        for run, op in enumerate(schedule.runs)
+    ]
+    return np.cumsum(change[:count], dtype=np.int64) + np.array(transient, dtype=np.int64)
+
+
+def _stores(problem: Problem, stays: list[Stay]) -> list[_Transfer]:
+    """Each starts once its buffer exists, and is waited for only when the room is needed."""
+    stores = [
+        _Transfer(tier, [stay.buffer], problem.size[stay.buffer], stay.valid_from, stay.end)
+        for stay in stays
+        if (tier := stay.stored_to)
+    ]
+    return sorted(stores, key=lambda store: (store.start, store.due))
+
+
+def _prefetches(problem: Problem, schedule: Schedule, used: NDArray[np.int64]) -> list[_Transfer]:
+    """Each starts as early as there is room, in the order of need. Adds them to `used`."""
+    # Nothing is fetched while the user has control, or for a plan that is not made yet.
+    pauses = [
+        slot + 1
+        for slot, op in enumerate(schedule.runs)
+        if problem.graph.ops[op].phase == Phase.RETURN
+    ]
+    phases = (problem.graph.ops[op].phase for op in schedule.runs)
+    firm = [slot + 1 for slot, phase in enumerate(phases) if phase == Phase.BACKWARD]
+    fences = sorted(pauses + firm[-1:], reverse=True)
+
+    loads, earliest = [], 0
+    gone_from: dict[int, int] = {}
+    for stay in schedule.stays:
+        if tier := stay.loaded_from:
+            nbytes = problem.size[stay.buffer]
+            while fences and fences[-1] <= stay.start:
+                earliest = max(earliest, fences.pop())
+            start = max(earliest, gone_from.get(stay.buffer, 0))
+            full = np.flatnonzero(used[start : stay.start] > schedule.budget - nbytes)
+            earliest = start = start + (int(full[-1]) + 1 if len(full) else 0)
+            used[start : stay.start] += nbytes
+            loads.append(_Transfer(tier, [stay.buffer], nbytes, start, stay.start))
+        gone_from[stay.buffer] = stay.end
+    return loads
+
+
+def _grouped(transfers: list[_Transfer], may_delay: bool) -> list[_Transfer]:
+    """Merges small transfers, given by start. A store can wait for company; a load cannot."""
+    result: list[_Transfer] = []
+    open_groups: dict[str, _Transfer] = {}
+    for transfer in transfers:
+        tier = transfer.tier
+        latency_bytes = tier.latency and tier.latency * tier.write_rate
+        if transfer.nbytes < _SMALL * latency_bytes:
+            group = open_groups.get(tier.name)
+            if (
+                group
+                and group.nbytes < _FULL * latency_bytes
+                and transfer.start <= (group.due if may_delay else group.start)
+            ):
+                group.buffers += transfer.buffers
+                group.nbytes += transfer.nbytes
+                group.start, group.due = transfer.start, min(group.due, transfer.due)
+                continue
+            open_groups[tier.name] = transfer
+        result.append(transfer)
+    return result
