@@ -1,0 +1,1 @@
+"""From an unmodified PyTorch model to a `Graph`. docs/design.md says how, and why this way."""

@@ -1,0 +1,34 @@
+"""What snugfit asks of autograd's engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _C
+
+
+def next_sequence() -> int:
+    """The number that the next autograd node will get. Autograd runs high numbers first."""
+    return _C._autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
+
+
+def packs_with(pack: Callable[..., Any]) -> bool:
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is None or hooks[0] == pack
+
+
+def current_pass() -> int:
+    """Identifies the backward pass that is running; -1 if there is none."""
+    return _C._current_graph_task_id()
+
+
+def keeps_graph() -> bool:
+    return _C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_node() -> Any:
+    return _C._current_autograd_node()

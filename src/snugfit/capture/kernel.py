@@ -1,0 +1,134 @@
+"""One recorded call of an operator, which can run later, and run again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+
+from snugfit.capture import settings
+from snugfit.capture.operators import Operator, leaves, mapped
+from snugfit.capture.prediction import Prediction, observed
+from snugfit.capture.tensors import Layout, storage_key, storage_of
+from snugfit.capture.values import Ref, Value
+from snugfit.errors import UnsupportedError
+from snugfit.graph import Site
+
+
+@dataclass(slots=True)
+class Change:
+    """An in-place write."""
+
+    old: Value
+    new: Value
+    snapshot: bool  # keep a copy of an external's old bytes, to replay from and to undo
+
+    def claim(self) -> UntypedStorage:
+        """Takes the memory to write to from the old value."""
+        storage = self.old.as_predicted()
+        self.old.storage = storage.clone() if self.snapshot else None
+        return storage
+
+
+@dataclass(slots=True, eq=False)
+class Kernel:
+    op: OpOverload
+    operator: Operator
+    prediction: Prediction
+    args: tuple[Any, ...]  # with a `Ref` for each tensor
+    kwargs: dict[str, Any]
+    reads: list[Value]
+    site: Site
+    settings: settings.Settings
+    replayable: bool
+    generator: torch.Generator | None
+    sequence: int  # of the autograd node that was made last
+    results: list[Value | None] = field(default_factory=list)  # beside `prediction.results`
+    changes: list[Change] = field(default_factory=list)
+    random_state: Tensor | None = None
+    done: bool = False
+
+    @property
+    def writes(self) -> list[Value]:
+        """The activations that it makes."""
+        made = [*self.results, *(change.new for change in self.changes)]
+        return [value for value in made if value and not value.external]
+
+    def run(self) -> None:
+        """Its inputs must be in memory. Afterwards, so are its results."""
+        if self.done:
+            self._check_replay()
+        targets = {change.old: self._target(change) for change in self.changes}
+        inputs: set[int] = set()
+
+        def real(ref: Ref) -> Tensor:
+            tensor = ref.layout.on(targets[ref.value]) if ref.value in targets else ref.tensor()
+            inputs.add(storage_key(tensor))
+            return tensor
+
+        def hollow(layout: Layout) -> Tensor:
+            return layout.placeholder(layout.span)
+
+        args = mapped(hollow, Layout, mapped(real, Ref, self.args))
+        kwargs = {name: mapped(real, Ref, item) for name, item in self.kwargs.items()}
+        for change in self.changes:
+            if change.new.storage is None and not (change.new.external and self.done):
+                change.new.storage = targets[change.old]
+        for index, result in enumerate(leaves(self._call(args, kwargs))):
+            if (value := self.results[index]) and value.storage is None:
+                self._keep(index, value, result, inputs)
+        self.done = True
+
+    def _target(self, change: Change) -> UntypedStorage:
+        """The memory that an in-place write goes to."""
+        if change.old.external and self.done:  # the user's tensor has had its update
+            return change.old.as_predicted().clone()  # type: ignore[no-any-return]
+        return change.claim()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        generator, now = self.generator, None
+        if generator is not None and self.done:
+            now = generator.get_state()
+            generator.set_state(self.random_state)  # type: ignore[arg-type]
+        elif generator is not None:
+            self.random_state = generator.get_state()
+        try:
+            with settings.applied(self.settings):
+                return self.op(*args, **kwargs)
+        except Exception as error:
+            error.add_note(f"In {self.operator.name} of {describe_site(self.site)}.")
+            raise
+        finally:
+            if generator is not None and now is not None:
+                generator.set_state(now)
+
+    def _keep(self, index: int, value: Value, result: Tensor | None, taken: set[int]) -> None:
+        if result is None:
+            result = torch.empty(0, dtype=value.layout.dtype, device=value.device)
+        elif storage_key(result) in taken:
+            result = result.clone()
+        taken.add(storage_key(result))
+        value.storage = storage_of(result)
+        value.nbytes = value.storage.nbytes()
+        actual = observed(result)
+        assert actual
+        value.actual = None if actual.layout == value.layout else actual.layout
+        self.prediction.results[index] = actual  # the next call of this kind is told the truth
+
+    def _check_replay(self) -> None:
+        if any(value.external and value.outdated for value in self.reads):
+            raise changed_in_place(self.site)
+
+
+def describe_site(site: Site) -> str:
+    layer = f"layer {site.module!r}" if site.module else "the model's own forward"
+    return f"{layer} ({site.source})" if site.source else layer
+
+
+def changed_in_place(site: Site) -> UnsupportedError:
+    return UnsupportedError(
+        f"A result of {describe_site(site)} has to be recomputed, but a weight or an input that "
+        "it came from was changed in place after the forward pass. Make that change after the "
+        'backward pass, or fit the model with methods=("offload",).'
+    )

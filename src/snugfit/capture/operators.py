@@ -1,0 +1,109 @@
+"""What an operator's schema and tags say about how it can be recorded."""
+
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+
+class Treatment(Enum):
+    COMPOSITE = auto()  # stands for other ops; seen only where autograd is switched off
+    METADATA = auto()  # touches no data, so it runs on the placeholders themselves
+    KERNEL = auto()  # can run later
+    OPAQUE = auto()  # may do anything with its tensors, so it runs at once on real ones
+
+
+class Operator(NamedTuple):
+    name: str
+    treatment: Treatment
+    writes: tuple[tuple[int, str], ...]  # the positions and names of the arguments that it changes
+    random: bool
+    replayable: bool
+    ignores_data: bool  # uses only the shape and type of its first argument
+
+
+_UNDECLARED_METADATA = {
+    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size", "is_pinned"),
+    *("_has_same_storage_numel", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),
+}
+_CHANGES_STORAGE = {"resize_", "resize_as_", "set_", "_resize_output_", "record_stream"}
+# These update running statistics, and their schemas do not say so.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_RUNNING_STATISTICS = ((3, "running_mean"), (4, "running_var"))
+# These keep random state outside any generator.
+_HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn"}
+_SHAPED_LIKE = {
+    *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
+}
+
+
+@cache
+def describe(op: OpOverload, device_type: str) -> Operator:
+    name = op._schema.name.split("::")[1]
+    arguments = enumerate(op._schema.arguments)
+    writes = tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+    built_in = op.namespace == "aten"
+    return Operator(
+        name,
+        _treatment(op, name, device_type),
+        _RUNNING_STATISTICS if name in _BATCH_NORMS and not writes else writes,
+        random=torch.Tag.nondeterministic_seeded in op.tags or not built_in,
+        replayable=built_in and name not in _HIDDEN_STATE,
+        ignores_data=built_in and name in _SHAPED_LIKE,
+    )
+
+
+def _treatment(op: OpOverload, name: str, device_type: str) -> Treatment:
+    def has_kernel(key: str) -> bool:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+    if not torch._C._dispatch_has_kernel(op.name()):  # TorchScript's questions about shapes
+        return Treatment.METADATA
+    own = (device_type.upper(), "CompositeExplicitAutograd")
+    if has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, own)):
+        return Treatment.COMPOSITE
+    if op.namespace != "aten":
+        # A custom op that passes torch's own conformance checks, and returns all its results.
+        promises = torch.Tag.pt2_compliant_tag in op.tags and "c10d" not in op.namespace
+        pure = not op._schema.is_mutable and not op.is_view and bool(op._schema.returns)
+        return Treatment.KERNEL if promises and pure else Treatment.OPAQUE
+    if name in _CHANGES_STORAGE:
+        return Treatment.OPAQUE
+    if op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_METADATA:
+        return Treatment.METADATA
+    return Treatment.KERNEL
+
+
+def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls the C++ composite; torch's Python decompositions round differently."""
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    if operator.writes is _RUNNING_STATISTICS and not args[5]:
+        return []
+    found = (args[i] if i < len(args) else kwargs.get(name) for i, name in operator.writes)
+    return [item for item in leaves(list(found)) if item is not None]
+
+
+def leaves(nest: Any) -> Iterator[Any]:
+    """The items of an op's arguments or results. Named tuples count as items."""
+    if type(nest) in (list, tuple):
+        for item in nest:
+            yield from leaves(item)
+    else:
+        yield nest
+
+
+def mapped(function: Callable[[Any], Any], kind: type, nest: Any) -> Any:
+    """`nest`, with `function` applied to the items of one kind. Lists become tuples, to hash."""
+    if isinstance(nest, kind):
+        return function(nest)
+    if type(nest) in (list, tuple):
+        return tuple([mapped(function, kind, item) for item in nest])
+    return nest

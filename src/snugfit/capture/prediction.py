@@ -1,0 +1,168 @@
+"""The layouts of a kernel's results, worked out with fake tensors and remembered."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from snugfit.capture import estimates
+from snugfit.capture.operators import describe, leaves, mapped, written
+from snugfit.capture.tensors import Layout, is_ordinary, storage_key, storage_of
+
+_REMEMBERED = 8192  # calls
+
+
+class Fresh(NamedTuple):
+    layout: Layout
+    nbytes: int
+
+
+class Argument(NamedTuple):
+    """A result that is one of the tensors passed in."""
+
+    position: int  # among the tensor arguments
+
+
+@dataclass(slots=True)
+class Prediction:
+    key: int  # equal for calls that cost the same
+    results: list[Fresh | Argument | None]
+    nesting: Any  # the results as the op returns them, with indices in place of tensors
+    flops: int
+    traffic: int
+    workspace: int
+
+    @property
+    def fresh(self) -> list[Fresh]:
+        return [result for result in self.results if isinstance(result, Fresh)]
+
+    def nested(self, results: list[Any]) -> Any:
+        return _renest(self.nesting, results)
+
+
+def predict(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prediction | None:
+    """None if the results depend on the data, or if torch cannot tell them."""
+    call = _signature(args), tuple([(name, _signature(v)) for name, v in kwargs.items()])
+    return _predicted(op, call, torch.get_default_dtype(), torch.is_grad_enabled())
+
+
+class _Scalar(NamedTuple):
+    """Keeps 1, 1.0 and True apart, which promote types differently."""
+
+    kind: type
+    value: Any
+
+
+def _signature(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return Layout.of(item)._replace(offset=0) if item.storage_offset() else Layout.of(item)
+    if type(item) in (list, tuple):
+        return tuple([_signature(inner) for inner in item])
+    if isinstance(item, torch.Generator):
+        return None
+    return _Scalar(type(item), item) if isinstance(item, float | complex | bool) else item
+
+
+@lru_cache(_REMEMBERED)
+def _predicted(op: OpOverload, call: Any, dtype: torch.dtype, grad: bool) -> Prediction | None:
+    args, keywords = mapped(lambda scalar: scalar.value, _Scalar, call)
+    try:
+        results, nesting = _run_fake(op, args, dict(keywords))
+    except Exception:
+        # The real kernel will run at once instead, and raise its own error if there is one.
+        return None
+    name = describe(op, "cpu").name
+    if name == "mkldnn_rnn_layer" and grad:
+        results[3] = _rnn_workspace(args[0], hidden=args[10])
+    made = [result.layout for result in results if isinstance(result, Fresh)]
+    read = [item for item in leaves(args) if isinstance(item, Layout)]
+    # Numbers such as a temperature or a learning rate change no cost.
+    costly = mapped(lambda scalar: scalar.kind is bool and scalar.value, _Scalar, call)
+    return Prediction(
+        key=hash((op, costly)),
+        results=results,
+        nesting=nesting,
+        flops=estimates.flops(name, args, made or read),
+        traffic=sum(min(t.nbytes, t.span) for t in (*read, *(made or read[:1]))),
+        workspace=estimates.workspace(name, args, made),
+    )
+
+
+def _run_fake(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Fresh | Argument | None], Any]:
+    mode, inputs = _fake_mode(), []
+
+    def fake(layout: Layout) -> Tensor:
+        meta = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
+        inputs.append(FakeTensor(mode, meta, layout.device))
+        return inputs[-1]
+
+    with torch.inference_mode(False), torch.no_grad(), _quiet():
+        args = mapped(fake, Layout, args)
+        kwargs = {name: mapped(fake, Layout, item) for name, item in kwargs.items()}
+        changed = written(describe(op, "cpu"), args, kwargs)
+        before = [Layout.of(tensor) for tensor in changed]
+        with mode:
+            returned = op(*args, **kwargs)
+    if before != [Layout.of(tensor) for tensor in changed]:
+        raise ValueError("it resizes an argument")
+    if returned is None and not changed:
+        raise ValueError("it is called only to check its data")
+
+    results: list[Fresh | Argument | None] = []
+    storages = {storage_key(tensor) for tensor in inputs}
+    for result in leaves(returned):
+        if result is None:
+            results.append(None)
+        elif any(result is tensor for tensor in changed):
+            results.append(Argument(next(i for i, t in enumerate(inputs) if t is result)))
+        elif storage_key(result) in storages or result.layout != torch.strided:
+            raise ValueError("it returns a view or a sparse tensor")
+        else:
+            results.append(Fresh(Layout.of(result), Layout.of(result).span))
+    indices = iter(range(len(results)))
+    return results, _renest(returned, None, indices)
+
+
+def _renest(nest: Any, items: list[Any] | None, indices: Iterator[int] | None = None) -> Any:
+    if type(nest) in (list, tuple):
+        return type(nest)([_renest(item, items, indices) for item in nest])
+    return items[nest] if items is not None else next(indices)  # type: ignore[arg-type]
+
+
+def observed(result: Tensor) -> Fresh | None:
+    return Fresh(Layout.of(result), storage_of(result).nbytes()) if is_ordinary(result) else None
+
+
+def _rnn_workspace(sequence: Layout, hidden: int) -> Fresh:
+    """torch predicts an empty tensor for what oneDNN saves: gates and states, for every step."""
+    steps, batch, features = sequence.shape
+    per_step = 4 * hidden + 12 * (max(hidden, features) + 16)
+    nbytes = 4 * (steps + 1) * batch * per_step + 8 * 4096
+    return Fresh(Layout(torch.uint8, (nbytes,), (1,), 0, sequence.device), nbytes)
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    mode = FakeTensorMode(allow_fallback_kernels=False)
+    mode.cache_enabled = False  # it grows without bound, and ours is in front of it
+    return mode
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Fake tensors log a traceback for every op that they cannot do."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

@@ -1,0 +1,210 @@
+"""Turns what is on a tape into a `Graph`, and remembers what each op and buffer stands for."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from snugfit.capture import gradients
+from snugfit.capture.derivatives import Derivative
+from snugfit.capture.kernel import Kernel
+from snugfit.capture.tape import Demand, Tape
+from snugfit.capture.values import Slot, Value
+from snugfit.graph import Buffer, Graph, Kind, Op, Phase, Site
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    workspace: int | None
+
+
+class Standing(NamedTuple):
+    """Memory that the step does not make, besides its weights, inputs and outputs."""
+
+    state: int = 0  # gradients from earlier steps, and the optimizer's state
+    optimizer_workspace: int | None = None  # None if no optimizer steps after the backward pass
+    lingering: int = 0  # the last step's outputs, which the user keeps until this call returns
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is expected to follow the recorded kernels."""
+
+    demand: Demand | None = None
+    backward: Sequence[Derivative] = ()  # in the order that they run
+    already_run: int = 0  # how many of those
+    keep_graph: bool = False
+
+
+@dataclass
+class Program:
+    graph: Graph = field(default_factory=lambda: Graph((), ()))
+    activations: dict[int, Value] = field(default_factory=dict)  # by buffer
+    kernels: list[Kernel] = field(default_factory=list)  # the first ops
+    demand: int = -1  # ops
+    derivatives: dict[Derivative, int] = field(default_factory=dict)
+    lost: set[Value] = field(default_factory=set)  # neither kept nor recomputable
+
+
+def build(
+    tape: Tape, outlook: Outlook, standing: Standing, measured: Mapping[int, Measurement]
+) -> Program:
+    builder = _Builder(tape, measured)
+    builder.add_kernels()
+    if outlook.demand:
+        builder.add_demand(outlook.demand, standing.lingering)
+    claimed = builder.add_backward(outlook, standing.optimizer_workspace)
+    builder.add_later(Counter() if outlook.keep_graph else claimed)
+    return builder.finish(standing.state)
+
+
+class _Builder:
+    def __init__(self, tape: Tape, measured: Mapping[int, Measurement]) -> None:
+        self.tape, self.measured = tape, measured
+        self.program = Program(kernels=list(tape.kernels))
+        self.buffers: list[Buffer] = []
+        self.ops: list[Op] = []
+        self.resident: list[int] = []
+        self.stored: list[tuple[int, str]] = []
+        self.numbers: dict[Value, int] = {}
+        self.externals: dict[int, int] = {}  # all versions of an external storage are one buffer
+        self.handed_over: dict[Slot, int] = {}
+        self.makeable: set[Value] = set()
+        self.owners: dict[int, int] = {}
+        self.snapshots = 0
+
+    def new(self, buffer: Buffer, resident: bool = False) -> int:
+        self.buffers.append(buffer)
+        self.resident += [len(self.buffers) - 1] * resident
+        return len(self.buffers) - 1
+
+    def number(self, value: Value, overwrites: int | None = None) -> int:
+        nbytes = value.nbytes if value.device == self.tape.device else 0
+        if value.external:
+            if value.key not in self.externals:
+                self.externals[value.key] = self.new(Buffer(nbytes, value.kind), resident=True)
+            return self.externals[value.key]
+        if value not in self.numbers:
+            buffer = Buffer(nbytes, value.kind, overwrites, value.site)
+            number = self.numbers[value] = self.new(buffer, value.storage is not None)
+            self.program.activations[number] = value
+            if value.copy:
+                self.stored.append((number, value.copy.tier))
+        return self.numbers[value]
+
+    def is_available(self, value: Value) -> bool:
+        if value.external:
+            return not value.outdated
+        return value.storage is not None or bool(value.copy) or value in self.makeable
+
+    def cost(self, key: int, workspace: int) -> tuple[float | None, int]:
+        seconds, measured = self.measured.get(key, (None, None))
+        return seconds, workspace if measured is None else measured
+
+    def add_kernels(self) -> None:
+        pending = self.tape.pending()
+        changing = {c.old.key for kernel in pending for c in kernel.changes if c.old.external}
+        for kernel in self.tape.kernels:
+            prediction = kernel.prediction
+            replayable = kernel.replayable and all(map(self.is_available, kernel.reads))
+            reads = tuple(dict.fromkeys(map(self.number, kernel.reads)))
+            for change in kernel.changes:
+                if not change.old.external:
+                    self.number(change.new, overwrites=self.numbers[change.old])
+            writes = kernel.writes
+            if replayable or not kernel.done:
+                self.makeable.update(writes)
+            copies = sum(change.old.nbytes for change in kernel.changes if change.snapshot)
+            self.snapshots += copies
+            seconds, workspace = self.cost(prediction.key, prediction.workspace)
+            self.owners.setdefault(kernel.sequence, len(self.ops))
+            self.ops.append(
+                Op(
+                    kernel.operator.name,
+                    reads,
+                    tuple(map(self.number, writes)),
+                    workspace=workspace + copies,
+                    flops=prediction.flops,
+                    traffic=prediction.traffic,
+                    seconds=seconds,
+                    replayable=replayable,
+                    ordered=kernel.operator.random or any(v.key in changing for v in kernel.reads),
+                    site=kernel.site,
+                )
+            )
+
+    def add_demand(self, demand: Demand, lingering: int) -> None:
+        wanted = [*demand.reads, *(slot.value for slot in demand.hand_over)]
+        self.program.lost = {v for v in wanted if not (v.external or self.is_available(v))}
+        reads = list(dict.fromkeys(map(self.number, wanted)))
+        for slot in demand.hand_over:
+            old = self.numbers[slot.value]
+            output = self.buffers[old]._replace(kind=Kind.OUTPUT, overwrites=old)
+            self.handed_over[slot] = self.new(output)
+        if lingering:
+            reads.append(self.new(Buffer(lingering, Kind.RESERVE), resident=True))
+        self.program.demand = len(self.ops)
+        writes = tuple(self.handed_over.values())
+        costs = {"workspace": demand.workspace, "seconds": 0.0, "site": demand.site}
+        self.ops.append(Op(demand.name, tuple(reads), writes, Phase.RETURN, **costs))  # type: ignore[arg-type]
+
+    def add_backward(self, outlook: Outlook, optimizer_workspace: int | None) -> Counter[Slot]:
+        """Returns how many of each slot's saves these ops will use up."""
+        claimed: Counter[Slot] = Counter()
+        if not outlook.backward:
+            return claimed
+        seeds, traffic = gradients.trace(list(outlook.backward), self.buffers)
+        start = outlook.already_run
+        if outlook.demand and not start and self.tape.pending():
+            self.ops.append(Op("the loss", (), tuple(seeds), Phase.RETURN, seconds=0.0))
+        else:
+            made = {*seeds, *(buffer for earlier in traffic[:start] for buffer in earlier.writes)}
+            waiting = {buffer for later in traffic[start:] for buffer in later.reads}
+            lasting = {buffer for buffer in made if self.buffers[buffer].kind.lasting}
+            self.resident += sorted(made & waiting | lasting)
+        for node, touched in zip(outlook.backward[start:], traffic[start:], strict=True):
+            slots = [saved.slot for saved in node.saved() if saved.slot]
+            claimed.update(slots)
+            saved = [number for slot in slots if (number := self.read(slot)) is not None]
+            reads = [b for b in dict.fromkeys(touched.reads + saved) if b not in touched.writes]
+            seconds, workspace = self.cost(node.key, node.workspace)
+            self.program.derivatives[node] = len(self.ops)
+            self.ops.append(
+                Op(
+                    *(node.name, tuple(reads), tuple(touched.writes), Phase.BACKWARD),
+                    *(workspace, node.flops, node.traffic, seconds),
+                    owner=self.owners.get(node.sequence),
+                    site=node.site,
+                )
+            )
+        if optimizer_workspace is not None:
+            costs = {"workspace": optimizer_workspace, "seconds": 0.0, "site": Site("optimizer")}
+            self.ops.append(Op("step", phase=Phase.BACKWARD, **costs))  # type: ignore[arg-type]
+        return claimed
+
+    def read(self, slot: Slot) -> int | None:
+        if slot in self.handed_over:
+            return self.handed_over[slot]
+        value = slot.value
+        return self.number(value) if value.external or self.is_available(value) else None
+
+    def add_later(self, claimed: Counter[Slot]) -> None:
+        """Keeps whatever may still be asked for recoverable, newest first, as autograd asks."""
+        for slot in reversed(self.tape.slots.values()):
+            number = self.read(slot) if slot.saves > claimed[slot] or slot.visible else None
+            if number is not None and self.buffers[number].kind.movable:
+                site = slot.value.site
+                self.ops.append(Op("a later use", (number,), (), Phase.LATER, seconds=0, site=site))
+
+    def finish(self, state: int) -> Program:
+        weights = sum(n for key, n in self.tape.weights.items() if key not in self.externals)
+        self.new(Buffer(weights, Kind.WEIGHT), resident=True)
+        self.new(Buffer(state + self.snapshots, Kind.STATE), resident=True)
+        for key, held in self.tape.held.items():
+            if key not in self.externals and key not in self.tape.weights:
+                self.new(Buffer(held.nbytes, held.kind), resident=True)
+        done = sum(kernel.done for kernel in self.tape.kernels)
+        self.program.graph = Graph(
+            tuple(self.buffers), tuple(self.ops), tuple(self.resident), tuple(self.stored), done
+        )
+        return self.program

@@ -1,0 +1,36 @@
+"""The Python state that a failed call may leave pointing at tensors that were never computed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from snugfit.capture import settings
+from snugfit.capture.tensors import is_ordinary, storage_key
+
+
+class Rollback:
+    def __init__(self, modules: Iterable[torch.nn.Module], device: torch.device) -> None:
+        tables: list[dict[str, Any]] = []
+        for module in modules:
+            tables += [vars(module), module._buffers, module._parameters]
+        self._tables = [(table, table.copy()) for table in tables]
+        owned = (t for table in tables[1::3] + tables[2::3] for t in table.values() if t is not None)
+        self._data = [(tensor, tensor.data) for tensor in owned if _has_data(tensor)]
+        generators = map(settings.default_generator, {torch.device("cpu"), device})
+        self._random_states = [(generator, generator.get_state()) for generator in generators]
+
+    def restore(self) -> None:
+        for table, before in self._tables:
+            table.clear()
+            table.update(before)
+        for tensor, data in self._data:
+            if storage_key(tensor) != storage_key(data):
+                tensor.data = data
+        for generator, state in self._random_states:
+            generator.set_state(state)
+        torch.clear_autocast_cache()
+
+
+def _has_data(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and is_ordinary(tensor)

@@ -1,0 +1,56 @@
+"""The global switches that change what a kernel computes. A kernel runs under those of its call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import _C
+
+Settings = tuple[Any, ...]
+
+_PRECISIONS = [("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv")]
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.is_grad_enabled, _C._set_grad_enabled),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
+    (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    *(
+        (partial(_C._get_fp32_precision_getter, *op), partial(_C._set_fp32_precision_setter, *op))
+        for op in _PRECISIONS
+    ),
+]
+
+
+def current() -> Settings:
+    return tuple([get() for get, _ in _SWITCHES])
+
+
+@contextmanager
+def applied(wanted: Settings) -> Iterator[None]:
+    switches = zip(_SWITCHES, current(), wanted, strict=True)
+    changes = [(put, old, new) for (_, put), old, new in switches if old != new]
+    try:
+        for put, _, new in changes:
+            put(new)
+        yield
+    finally:
+        for put, old, _ in changes:
+            put(old)
+
+
+@contextmanager
+def bare() -> Iterator[None]:
+    """Ops go straight to their kernels: past modes, subclasses and autocast."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableAutocast():
+        yield
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        generator: Any = torch.cuda.default_generators[device.index]
+        return getattr(generator, "unguarded", generator)  # type: ignore[no-any-return]
+    return _C.default_generator

@@ -1,0 +1,36 @@
+"""Finds the layer and the source line that an op comes from."""
+
+import sys
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from snugfit.graph import Site
+
+_LIBRARIES = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1])
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+class Sites:
+    def __init__(self, *roots: torch.nn.Module) -> None:
+        self._paths = {id(m): path for root in roots for path, m in root.named_modules()}
+
+    def here(self) -> Site:
+        frame: FrameType | None = sys._getframe(1)
+        module = source = None
+        while frame and (module is None or source is None):
+            code = frame.f_code
+            if code is _MODULE_CALL:
+                if module is None:
+                    module = self._paths.get(id(frame.f_locals["self"]))
+            elif source is None and _is_users(code.co_filename):
+                source = f"{code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        return Site(module or "", source or "")
+
+
+@lru_cache(1024)
+def _is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES) and not file.endswith("contextlib.py")

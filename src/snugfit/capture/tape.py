@@ -1,0 +1,170 @@
+"""Everything recorded that still matters: kernels, storages and derivatives."""
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from snugfit.capture.derivatives import Derivative
+from snugfit.capture.kernel import Change, Kernel
+from snugfit.capture.tensors import Layout, fill, storage_key, storage_of, version_witness
+from snugfit.capture.values import Slot, Value
+from snugfit.graph import Kind, Site
+from snugfit.units import MiB
+
+SMALL = MiB  # a storage that is cheaper to copy or compute than to plan for
+
+
+class Demand(NamedTuple):
+    """Why recorded kernels have to run now."""
+
+    name: str
+    site: Site = Site()
+    reads: tuple[Value, ...] = ()  # these must be in memory
+    hand_over: tuple[Slot, ...] = ()  # these placeholders become the user's real tensors
+    workspace: int = 0
+
+
+class Held(NamedTuple):
+    """An input or an output, which counts for as long as the user keeps it."""
+
+    storage: StorageWeakRef
+    nbytes: int
+    kind: Kind
+
+
+class Tape:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.weights: dict[int, int] = {}  # the bytes of each storage, by key
+        self.held: dict[int, Held] = {}
+        self.slots: dict[int, Slot] = {}
+        self.kernels: list[Kernel] = []
+        self.saves = 0  # how many `Saved` are alive
+        self._derivatives: list[weakref.ref[Derivative]] = []
+        self._changes: list[tuple[Slot, Change]] = []  # of externals, in this call
+        self._new_slots: list[Slot] = []
+
+    def pending(self) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if not kernel.done]
+
+    def derivatives(self) -> list[Derivative]:
+        """Those whose autograd nodes are alive, in the order that autograd would run them."""
+        alive = [found for ref in self._derivatives if (found := ref())]
+        return sorted(alive, key=lambda derivative: -derivative.sequence)
+
+    def add_derivatives(self, derivatives: list[Derivative]) -> None:
+        self._derivatives = list(map(weakref.ref, self.derivatives() + derivatives))
+
+    def hold(self, storage: UntypedStorage, kind: Kind) -> None:
+        if storage.device == self.device and storage._cdata not in self.held:
+            self.held[storage._cdata] = Held(StorageWeakRef(storage), storage.nbytes(), kind)
+
+    def is_ready(self, tensor: Tensor) -> bool:
+        """Whether the tensor itself has its up-to-date data."""
+        slot = self.slots.get(storage_key(tensor))
+        return not slot or (slot.value.external and slot.value.storage is not None)
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        key = storage_key(tensor)
+        if not (slot := self.slots.get(key)):
+            storage = storage_of(tensor)
+            slot = self.slots[key] = Slot(self._external(storage, Layout.of(tensor)), storage)
+        if slot.value.external and slot.value.witness is None:
+            slot.value.witness = version_witness(tensor)
+        return slot
+
+    def _external(self, storage: UntypedStorage, layout: Layout) -> Value:
+        key = storage._cdata
+        kind = self.held[key].kind if key in self.held else Kind.INPUT
+        value = Value(storage.nbytes(), Kind.WEIGHT if key in self.weights else kind, layout, key=key)
+        value.storage = storage
+        return value
+
+    def placeholder(self, value: Value) -> Tensor:
+        tensor = value.layout.placeholder(value.nbytes)
+        slot = self.slots[storage_key(tensor)] = Slot.behind(tensor, value)
+        self._new_slots.append(slot)
+        return tensor
+
+    def overwrite(self, slot: Slot, site: Site) -> Change:
+        old = slot.value
+        new = slot.value = Value(old.nbytes, old.kind, old.layout, site, old.key)
+        if not old.external:
+            return Change(old, new, snapshot=False)
+        may_replay = self.saves > 0 or bool(self.kernels and self.kernels[0].done)
+        change = Change(old, new, snapshot=old.nbytes <= SMALL or (slot.read and may_replay))
+        old.gone, old.witness, new.witness = not change.snapshot, None, old.witness
+        self._changes.append((slot, change))
+        return change
+
+    def hand_over(self, slot: Slot) -> None:
+        """Turns a slot's placeholders into real tensors. Its value must be in memory."""
+        old, data, nbytes = slot.value, slot.value.as_predicted(), slot.storage.nbytes()
+        if data.nbytes() != nbytes:
+            common, spare = min(data.nbytes(), nbytes), data
+            data = UntypedStorage(nbytes, device=old.device)
+            data[:common].copy_(spare[:common])
+        del self.slots[slot.storage._cdata]
+        old.storage = slot.anchor = None
+        slot.storage = fill(slot.storage, data, slot.placeholders())
+        slot.tensors.clear()
+        self.hold(slot.storage, Kind.OUTPUT)
+        slot.value = self._external(slot.storage, old.layout)
+        self.slots[slot.storage._cdata] = slot
+
+    def visible(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in self.slots.values() if slot.visible)
+
+    def prune(self) -> None:
+        """Forgets what nothing can ask for again. Memory and copies go with their values."""
+        live = [slot for slot in self.slots.values() if slot.saves or slot.visible]
+        needed = {slot.value for slot in live}
+        kept = []
+        for kernel in reversed(self.kernels):
+            if not kernel.done or (kernel.replayable and not needed.isdisjoint(kernel.writes)):
+                kept.append(kernel)
+                needed.update(kernel.reads)
+        self.kernels = kept[::-1]
+        read = {value.key for value in needed}
+        self.slots = {
+            key: slot
+            for key, slot in self.slots.items()
+            if slot.saves or slot.visible or key in read
+        }
+        self._new_slots = [slot for slot in self._new_slots if slot.saves or slot.visible]
+        self.held = {key: held for key, held in self.held.items() if not held.storage.expired()}
+
+    def begin_call(self) -> None:
+        for slot in self.slots.values():
+            if slot.value.external and slot.value.outdated:
+                slot.value.gone, slot.value.witness = True, None
+                slot.value = self._external(slot.storage, slot.value.layout)
+
+    def end_call(self) -> None:
+        self._changes, self._new_slots = [], []
+        self.prune()
+        for slot in self.slots.values():
+            if slot.value.witness is not None:
+                slot.value.version = slot.value.witness._version
+
+    def undo_call(self) -> None:
+        """Takes back the in-place changes of a call that failed, and forgets its results."""
+        for slot, change in reversed(self._changes):
+            old = change.old
+            if old.storage is not None and old.storage is not slot.storage:
+                if slot.storage.nbytes() != old.nbytes:
+                    slot.storage.resize_(old.nbytes)
+                slot.storage.copy_(old.storage)
+            elif old.storage is None and change.new.storage is not None:
+                continue  # it has run, and was too large for a snapshot
+            old.storage, old.gone, old.witness = slot.storage, False, change.new.witness
+            slot.value = old
+        for slot in self._new_slots:
+            if not slot.value.external:
+                self.slots.pop(slot.storage._cdata, None)
+                slot.value = Value(slot.value.nbytes, Kind.ACTIVATION, slot.value.layout)
+        self.kernels = [kernel for kernel in self.kernels if kernel.done]
+        self.end_call()

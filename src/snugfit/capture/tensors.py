@@ -1,0 +1,154 @@
+"""Tensors as views of storage, and placeholders: plain tensors whose data does not exist yet."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_NO_DATA = (
+    "snugfit has not computed this tensor. Either the forward pass that made it failed, or its "
+    "memory was read without an op, by an extension or another thread. In that case, call "
+    "`tensor.data_ptr()` first, in the thread that runs the model."
+)
+_DEEPEST_SEARCH = 6  # containers within containers
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    device: torch.device
+    conjugate: bool = False
+    negative: bool = False
+
+    @staticmethod
+    def of(t: Tensor) -> "Layout":
+        offset: Any = t.storage_offset()
+        return Layout(t.dtype, t.shape, t.stride(), offset, t.device, t.is_conj(), t.is_neg())
+
+    @property
+    def span(self) -> int:
+        """The bytes of storage that it needs."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return (self.offset + last + 1) * self.dtype.itemsize
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of a dense copy."""
+        return self.numel * self.dtype.itemsize
+
+    def same_addresses(self, other: "Layout") -> bool:
+        if (self.dtype, self.shape, self.offset) != (other.dtype, other.shape, other.offset):
+            return False
+        strides = zip(self.shape, self.stride, other.stride, strict=True)
+        return all(size == 1 or mine == theirs for size, mine, theirs in strides)
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=self.device)
+        return self._signed(tensor.set_(storage, self.offset, self.shape, self.stride))
+
+    def within(self, placeholder: Tensor) -> Tensor:
+        """Like `on`, which a storage with no data refuses."""
+        if placeholder.dtype != self.dtype:
+            count = storage_of(placeholder).nbytes() // placeholder.itemsize
+            raw = placeholder.as_strided((count,), (1,), 0).view(torch.uint8)
+            placeholder = raw[: len(raw) - len(raw) % self.dtype.itemsize].view(self.dtype)
+        return self._signed(placeholder.as_strided(self.shape, self.stride, self.offset).data)
+
+    def placeholder(self, nbytes: int) -> Tensor:
+        storage = torch._C._construct_storage_from_data_pointer(0, self.device, nbytes)
+        tensor = self.on(storage)
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_DATA)
+        return tensor
+
+    def _signed(self, tensor: Tensor) -> Tensor:
+        if self.conjugate or self.negative:
+            torch._C._set_conj(tensor, self.conjugate)
+            torch._C._set_neg(tensor, self.negative)
+        return tensor
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage:
+    """Unlike the method, this never makes a recording catch up."""
+    return torch._C.TensorBase.untyped_storage(tensor)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for all views of one storage."""
+    return torch._C._storage_address(tensor)
+
+
+def storage_users(key: int) -> int:
+    return torch._C._storage_Use_Count(key)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is nothing more than a strided view of a storage."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and not tensor._is_zerotensor()
+        and torch._C._has_storage(tensor)
+    )
+
+
+def storages_in(tensor: Tensor) -> list[UntypedStorage]:
+    """The memory behind any tensor, sparse ones and wrapper subclasses included."""
+    if is_ordinary(tensor):
+        return [storage_of(tensor)]
+    if tensor.is_sparse:
+        return [storage_of(tensor._indices()), storage_of(tensor._values())]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return [storage for name in names for storage in storages_in(getattr(tensor, name))]
+
+
+def version_witness(tensor: Tensor) -> Tensor | None:
+    """An empty tensor that shares the count of in-place changes, and keeps no memory alive."""
+    if tensor.is_inference():
+        return None
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        witness = tensor.detach()
+        with torch.inference_mode(False):
+            witness.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return witness
+
+
+def fill(shell: UntypedStorage, data: UntypedStorage, views: Iterable[Tensor]) -> UntypedStorage:
+    """Gives data to the placeholders on `shell`. Returns the storage that they now use."""
+    if hasattr(shell, "_swap_data_ptr_"):
+        shell._swap_data_ptr_(data)
+        return shell
+    # Older torch cannot fill a storage, so each tensor is pointed at the other one.
+    key = shell._cdata
+
+    def repoint(tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if is_ordinary(tensor) and storage_key(tensor) == key:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = Layout.of(tensor).on(data)
+
+    repoint(views)
+    if storage_users(key) > 1:
+        repoint(found for found in gc.get_objects() if issubclass(type(found), Tensor))
+    return data
+
+
+def tensors_in(nest: Any, depth: int = _DEEPEST_SEARCH) -> Iterator[Tensor]:
+    """Looks in containers, and in plain objects such as a cache of keys and values."""
+    if isinstance(nest, Tensor):
+        yield nest
+    elif depth and not isinstance(nest, torch.nn.Module | type):
+        if not isinstance(nest, list | tuple | dict):
+            nest = getattr(nest, "__dict__", ())
+        for item in nest.values() if isinstance(nest, dict) else nest:
+            yield from tensors_in(item, depth - 1)

@@ -1,0 +1,147 @@
+"""What tensors hold, apart from where that is at the moment."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from snugfit.capture.tensors import Layout, storage_of, storage_users
+from snugfit.errors import ExactnessWarning
+from snugfit.graph import Kind, Site
+
+_NOWHERE = Site()
+
+
+class Value:
+    """One version of one storage's bytes. It becomes a `Buffer` of the graph.
+
+    An activation is snugfit's to move: it may be in memory, in a slower tier, in both or in
+    neither. Any other value is *external*: the user's tensors point at its memory.
+    """
+
+    __slots__ = (
+        *("nbytes", "kind", "layout", "site", "key", "storage", "copy", "actual"),
+        *("gone", "witness", "version"),
+    )  # fmt: skip
+
+    def __init__(
+        self, nbytes: int, kind: Kind, layout: Layout, site: Site = _NOWHERE, key: int = 0
+    ) -> None:
+        self.nbytes, self.kind, self.layout, self.site = nbytes, kind, layout, site
+        self.key = key  # shared by all versions of one external storage
+        self.storage: UntypedStorage | None = None
+        self.copy: Any = None  # the runtime's record of a copy in a slower tier
+        self.actual: Layout | None = None  # if its kernel did not use the predicted layout
+        self.gone = False  # an external that was overwritten with no snapshot
+        self.witness: Tensor | None = None
+        self.version: int | None = None
+
+    @property
+    def external(self) -> bool:
+        return self.kind is not Kind.ACTIVATION
+
+    @property
+    def device(self) -> Any:
+        return self.layout.device
+
+    @property
+    def outdated(self) -> bool:
+        """Whether an external no longer holds what the recorded kernels read."""
+        if self.witness is None or self.version is None:
+            return self.gone
+        return self.gone or self.witness._version != self.version
+
+    def as_predicted(self) -> UntypedStorage:
+        """The bytes, laid out as the model's Python code was told that they would be."""
+        assert self.storage is not None
+        if self.actual is None or self.actual.same_addresses(self.layout):
+            return self.storage
+        warnings.warn(
+            f"{self.site.module or 'the model'} ({self.site.source}) made a tensor with strides "
+            f"{self.actual.stride} where torch predicts {self.layout.stride}. The values are "
+            "right, but sums over them may round differently in this step. Later steps are exact.",
+            ExactnessWarning,
+            stacklevel=1,
+        )
+        storage = UntypedStorage(self.layout.span, device=self.device)
+        self.layout.on(storage).copy_(self.actual.on(self.storage))
+        return storage
+
+
+class Ref(NamedTuple):
+    """A tensor argument: one view of one value."""
+
+    value: Value
+    layout: Layout
+
+    def tensor(self) -> Tensor:
+        value = self.value
+        if value.actual is not None and value.storage is not None and self.layout == value.layout:
+            return value.actual.on(value.storage)
+        return self.layout.on(value.as_predicted())
+
+
+class Slot:
+    """One storage that the model's code has seen, and the value that it holds now."""
+
+    __slots__ = ("anchor", "read", "saves", "storage", "tensors", "value")
+
+    def __init__(self, value: Value, storage: UntypedStorage, anchor: Tensor | None = None) -> None:
+        self.value, self.storage = value, storage
+        self.anchor = anchor  # of a placeholder: a tensor to take new views from
+        self.tensors: list[weakref.ref[Tensor]] = []
+        self.saves = 0  # how many `Saved` refer to it
+        self.read = False
+
+    @staticmethod
+    def behind(placeholder: Tensor, value: Value) -> "Slot":
+        slot = Slot(value, storage_of(placeholder), placeholder.data)
+        slot.tensors.append(weakref.ref(placeholder))
+        return slot
+
+    @property
+    def visible(self) -> bool:
+        """Whether any placeholder is left, besides the two references that this slot holds."""
+        return self.anchor is not None and storage_users(self.storage._cdata) > 2
+
+    def placeholders(self) -> list[Tensor]:
+        return [tensor for ref in self.tensors if (tensor := ref()) is not None]
+
+
+class Saved:
+    """What autograd keeps in place of a tensor that it saves for the backward pass."""
+
+    __slots__ = ("__weakref__", "layout", "released", "slot", "tensor", "version", "witness")
+
+    def __init__(
+        self, slot: Slot | None, witness: Tensor | None, released: Callable[[], None]
+    ) -> None:
+        self.slot, self.witness, self.released = slot, witness, released
+        self.version = None if witness is None else witness._version
+        self.tensor: Tensor | None = None  # of an external
+        self.layout: Layout | None = None  # of an activation
+        if slot:
+            slot.saves += 1
+
+    def __del__(self) -> None:
+        if self.slot:
+            self.slot.saves -= 1
+        self.released()
+
+    def check_unchanged(self) -> None:
+        """Autograd leaves this check to whoever packs its saved tensors."""
+        if self.witness is not None and self.witness._version != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: it is at version {self.witness._version}; expected version "
+                f"{self.version} instead."
+            )
+
+    def read(self) -> Tensor:
+        if self.tensor is not None:
+            return self.tensor
+        assert self.slot
+        assert self.layout
+        return Ref(self.slot.value, self.layout).tensor()
