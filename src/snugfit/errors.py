@@ -33,3 +33,7 @@ class SpillError(OSError):
 
 class UnsupportedError(NotImplementedError):
     """The program asks for something that cannot be done exactly and within a budget."""
+
+
+class SlowAllocatorWarning(RuntimeWarning):
+    """snugfit's CPU allocator could not be built or installed."""

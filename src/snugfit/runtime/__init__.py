@@ -1,0 +1,1 @@
+"""Runs a `Plan`: the allocator, the slower tiers, and the transfers between them."""

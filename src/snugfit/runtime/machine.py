@@ -1,0 +1,70 @@
+"""A device, with its meter and its slower tiers."""
+
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from snugfit.cost import Device
+from snugfit.runtime import system
+from snugfit.runtime.cuda import CudaMeter, CudaStreams
+from snugfit.runtime.disk import Disk
+from snugfit.runtime.extents import BLOCK
+from snugfit.runtime.meters import Meter, cpu_meter
+from snugfit.runtime.pinned import PinnedHost
+from snugfit.runtime.transfers import Backing
+
+
+@dataclass
+class Machine:
+    device: torch.device
+    meter: Meter
+    backings: dict[str, Backing] = field(default_factory=dict)  # fastest first
+
+    def describe(self, buffers: int) -> Device:
+        """Its speeds are first guesses. Each of `buffers` may waste a block in a tier."""
+        tiers = (backing.describe() for backing in self.backings.values())
+        usable = (replace(tier, capacity=max(0, tier.capacity - buffers * BLOCK)) for tier in tiers)
+        if self.device.type == "cuda":
+            return Device(3e13, 1e12, 1e-5, tuple(usable))
+        threads = torch.get_num_threads()
+        return Device(5e10 * threads, min(5e9 * threads, 1e11), 5e-5, tuple(usable))
+
+    def clock(self) -> float:
+        """The time, once the device has caught up."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return time.perf_counter()
+
+    def available(self) -> int:
+        if self.device.type != "cuda":
+            return system.available_bytes()
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    def forget_full_disk(self) -> bool:
+        """Whether there was a limit from a full disk, which may have been cleared since."""
+        disk = self.backings.get("disk")
+        if not isinstance(disk, Disk) or disk.full_at is None:
+            return False
+        disk.full_at = None
+        return True
+
+    def close(self) -> None:
+        for backing in self.backings.values():
+            backing.close()
+        self.meter.release()
+
+
+def open_machine(
+    device: torch.device, spill_dir: Path | None, host_budget: int | None, disk_budget: int | None
+) -> Machine:
+    streams = CudaStreams(device) if device.type == "cuda" else None
+    machine = Machine(device, CudaMeter(device) if streams else cpu_meter())
+    if streams and host_budget != 0:
+        capacity = host_budget or system.available_bytes() // 2
+        machine.backings["host"] = PinnedHost(streams, capacity, streams.link_rate())
+    if spill_dir is not None and disk_budget != 0:
+        machine.backings["disk"] = Disk(spill_dir, disk_budget, streams)
+    return machine

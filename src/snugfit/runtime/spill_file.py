@@ -1,0 +1,110 @@
+"""A private file that bypasses the page cache, and vanishes with the process."""
+
+import contextlib
+import errno
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+
+from snugfit.errors import SpillError
+from snugfit.runtime import system
+
+if sys.platform != "win32":
+    import fcntl
+
+_REMEDY = "Give spill_dir a writable folder on a disk, or pass disk_budget=0 to use no disk."
+_open_files: "weakref.WeakSet[SpillFile]" = weakref.WeakSet()
+
+
+class SpillFile:
+    """Addresses, places and lengths must be multiples of the block size."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="snugfit-", dir=folder)  # noqa: SIM115
+        except OSError as error:
+            message = f"cannot make a spill file in {str(folder)!r}: {error.strerror}. {_REMEDY}"
+            raise SpillError(error.errno, message) from error
+        self._seeking = threading.Lock()
+        self._direct = _bypass_cache(self._file.fileno())
+        _open_files.add(self)
+
+    def write(self, data: memoryview, place: int) -> None:
+        done = 0
+        while done < len(data):
+            if system.LINUX:
+                done += os.pwrite(self._file.fileno(), data[done:], place + done)
+            else:
+                with self._seeking:
+                    self._file.seek(place + done)
+                    done += self._file.write(data[done:])
+        if system.LINUX and not self._direct:
+            os.fdatasync(self._file.fileno())
+            self._drop_from_cache(place, done)
+
+    def read(self, data: memoryview, place: int) -> None:
+        done = 0
+        while done < len(data):
+            if system.LINUX:
+                count = os.preadv(self._file.fileno(), [data[done:]], place + done)
+            else:
+                with self._seeking:
+                    self._file.seek(place + done)
+                    count = self._file.readinto(data[done:])
+            if not count:
+                raise OSError(errno.EIO, "the file is shorter than what was written to it")
+            done += count
+        if system.LINUX and not self._direct:
+            self._drop_from_cache(place, done)
+
+    def _drop_from_cache(self, place: int, nbytes: int) -> None:
+        os.posix_fadvise(self._file.fileno(), place, nbytes, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _bypass_cache(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):  # some file systems cannot
+        if system.LINUX:
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            return True
+        if sys.platform == "darwin":
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+            return True
+    return False
+
+
+def spill_folder(asked: Path | None) -> Path | None:
+    """The folder asked for, or else the first usual one that will do; None if none will."""
+    if asked is not None:
+        _check(asked)
+        return asked
+    for usual in tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache"):  # noqa: PTH111
+        with contextlib.suppress(SpillError):
+            _check(Path(usual))
+            return Path(usual)
+    return None
+
+
+def _check(folder: Path) -> None:
+    SpillFile(folder).close()
+    if system.is_in_memory(folder):
+        raise SpillError(
+            errno.EINVAL,
+            f"spill_dir {str(folder)!r} is on a tmpfs, so its files would be in RAM. {_REMEDY}",
+        )
+
+
+def _close_in_child() -> None:
+    """A DataLoader's workers would keep the space taken after the parent has let go of it."""
+    for file in list(_open_files):
+        file.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_in_child)

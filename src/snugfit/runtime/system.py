@@ -1,0 +1,65 @@
+"""What the operating system says about memory and folders."""
+
+import mmap
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+LINUX = sys.platform == "linux"  # tests switch it off, to take the portable paths
+
+# The files with a group's limits, its use, and the page cache that it could give up.
+_CGROUP_V2 = (("memory.max", "memory.high"), "memory.current", "inactive_file")
+_CGROUP_V1 = (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file")
+
+
+def resident_bytes() -> int:
+    if LINUX:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What this process could still take, within its container's or job's limit."""
+    if not LINUX:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+    machine = _field(root / "proc/meminfo", "MemAvailable:") * 1024
+    return max(0, min([machine, *_room_in_cgroups(root)]))
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limits, usage, cache = _CGROUP_V1 if controllers else _CGROUP_V2
+        group = Path(path.lstrip("/"))
+        # A limit may be on any ancestor, and a container sees its own group at the top.
+        for level in group, *group.parents:
+            folder = root / "sys/fs/cgroup" / controllers / level
+            for limit in (folder / name for name in limits):
+                if limit.exists() and (text := limit.read_text().strip()) != "max":
+                    used = int((folder / usage).read_text()) - _field(folder / "memory.stat", cache)
+                    yield int(text) - used
+
+
+def _field(file: Path, name: str) -> int:
+    rows = map(str.split, file.read_text().splitlines() if file.exists() else ())
+    return next((int(row[1]) for row in rows if row[0] == name), 0)
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether its files would be kept in RAM."""
+    if not LINUX:
+        return False
+    path, kinds = folder.resolve(), {}
+    for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines():
+        _, point, kind, *_ = line.split(" ")
+        kinds[Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point))] = kind
+    kind = next((kinds[above] for above in (path, *path.parents) if above in kinds), "")
+    return kind in ("tmpfs", "ramfs", "devtmpfs")
