@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 # The conversions to numbers are here because `torch.tensor([t])` calls them with modes off.
-_READERS = (
+READERS = (
     *("tolist", "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_"),
     *("__dlpack__", "__repr__", "__float__", "__int__", "__index__", "__complex__"),
 )
@@ -35,6 +35,12 @@ def recording() -> bool:
     return _thread.listener is not None
 
 
+def read(tensor: Tensor) -> None:
+    """Call this before reading a tensor's memory without an op."""
+    if _thread.listener:
+        _thread.listener.before_reading(tensor)
+
+
 @contextmanager
 def guarded(listener: Listener) -> Iterator[None]:
     """A `TorchFunctionMode` would do this without patching, but it makes torch's own layers
@@ -56,7 +62,7 @@ def guarded(listener: Listener) -> Iterator[None]:
 
 
 def _install() -> None:
-    for name in _READERS:
+    for name in READERS:
         if hasattr(Tensor, name):
             _replace(Tensor, name, _guarded_method(getattr(Tensor, name)))
     _replace(torch.random, "default_generator", _GuardedGenerator(torch.default_generator))
@@ -73,8 +79,7 @@ def _replace(owner: Any, name: str, new: Any) -> None:
 def _guarded_method(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def guard(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _thread.listener:
-            _thread.listener.before_reading(tensor)
+        read(tensor)
         return method(tensor, *args, **kwargs)
 
     return guard

@@ -59,7 +59,6 @@ class Derivative:
     made: list[int] = field(default_factory=list)  # bytes
     flows: list[Flow] = field(default_factory=list)
     exposed: dict[int, Seed] = field(default_factory=dict)  # ports that the user can send to
-    last_pass: int | None = None  # the backward pass that ran it last
     spent: bool = False  # no later backward pass is expected to run it
 
     def saved(self) -> list[Saved]:

@@ -32,3 +32,13 @@ def after_this_pass(callback: Callable[[], None]) -> None:
 
 def current_node() -> Any:
     return _C._current_autograd_node()
+
+
+def is_exporting() -> bool:
+    """Whether the model is being traced into another program, which snugfit is no part of."""
+    return _C._is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
+
+
+def is_transforming() -> bool:
+    """Whether this is inside `torch.func.vmap`, `grad` or their like."""
+    return _C._are_functorch_transforms_active()

@@ -214,16 +214,20 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor]
     ) -> Any:
         if tensors or op.namespace == "aten":
-            self._settle(operator.name, list(filter(is_ordinary, tensors)), operator.random)
+            ordinary = list(filter(is_ordinary, tensors))
+            self._settle(operator.name, ordinary, operator.random, makes_results=True)
         return self._run_directly(op, args, kwargs, written(operator, args, kwargs))
 
-    def _settle(self, name: str, tensors: list[Tensor], always: bool = False) -> None:
+    def _settle(
+        self, name: str, tensors: list[Tensor], always: bool = False, makes_results: bool = False
+    ) -> None:
         """Makes the tensors real, with no recorded kernel still waiting to use them."""
         known = (self._tape.slots.get(storage_key(tensor)) for tensor in tensors)
         slots = list(dict.fromkeys(filter(None, known)))
         lazy = tuple(slot for slot in slots if not slot.value.external)
         if lazy or ((always or any(slot.read for slot in slots)) and self._tape.pending()):
-            self._catch_up(Demand(name, self._sites.here(), hand_over=lazy))
+            guess = sum(slot.value.nbytes for slot in lazy) * makes_results
+            self._catch_up(Demand(name, self._sites.here(), (), lazy, workspace=guess))
 
     def _run_on_data(
         self, op: OpOverload, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor]

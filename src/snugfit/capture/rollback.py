@@ -12,13 +12,25 @@ from snugfit.capture.tensors import is_ordinary, storage_key
 class Rollback:
     def __init__(self, modules: Iterable[torch.nn.Module], device: torch.device) -> None:
         tables: list[dict[str, Any]] = []
-        for module in modules:
+        self._modules = list(modules)
+        for module in self._modules:
             tables += [vars(module), module._buffers, module._parameters]
         self._tables = [(table, table.copy()) for table in tables]
-        owned = (t for table in tables[1::3] + tables[2::3] for t in table.values() if t is not None)
+        owned = (
+            t for table in tables[1::3] + tables[2::3] for t in table.values() if t is not None
+        )
         self._data = [(tensor, tensor.data) for tensor in owned if _has_data(tensor)]
         generators = map(settings.default_generator, {torch.device("cpu"), device})
         self._random_states = [(generator, generator.get_state()) for generator in generators]
+
+    def counters(self) -> list[tuple[torch.nn.Module, str]]:
+        """The attributes that have gone from one whole number to another."""
+        return [
+            (module, name)
+            for module, (now, before) in zip(self._modules, self._tables[::3], strict=True)
+            for name, value in before.items()
+            if type(value) is int and type(now.get(name)) is int and now[name] != value
+        ]
 
     def restore(self) -> None:
         for table, before in self._tables:

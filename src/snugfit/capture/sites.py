@@ -9,7 +9,10 @@ import torch
 
 from snugfit.graph import Site
 
-_LIBRARIES = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1])
+_LIBRARIES = (
+    str(Path(torch.__file__).parent / "_")[:-1],
+    str(Path(__file__).parents[1] / "_")[:-1],
+)
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 

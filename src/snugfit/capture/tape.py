@@ -1,7 +1,7 @@
 """Everything recorded that still matters: kernels, storages and derivatives."""
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -9,7 +9,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.kernel import Change, Kernel
-from snugfit.capture.tensors import Layout, fill, storage_key, storage_of, version_witness
+from snugfit.capture.stand_in import StandIn
+from snugfit.capture.tensors import (
+    Layout,
+    fill,
+    storage_key,
+    storage_of,
+    storages_in,
+    tensors_in,
+    version_witness,
+)
 from snugfit.capture.values import Slot, Value
 from snugfit.graph import Kind, Site
 from snugfit.units import MiB
@@ -46,6 +55,7 @@ class Tape:
         self._derivatives: list[weakref.ref[Derivative]] = []
         self._changes: list[tuple[Slot, Change]] = []  # of externals, in this call
         self._new_slots: list[Slot] = []
+        self._last_outputs: dict[int, Held] = {}
 
     def pending(self) -> list[Kernel]:
         return [kernel for kernel in self.kernels if not kernel.done]
@@ -79,7 +89,9 @@ class Tape:
     def _external(self, storage: UntypedStorage, layout: Layout) -> Value:
         key = storage._cdata
         kind = self.held[key].kind if key in self.held else Kind.INPUT
-        value = Value(storage.nbytes(), Kind.WEIGHT if key in self.weights else kind, layout, key=key)
+        value = Value(
+            storage.nbytes(), Kind.WEIGHT if key in self.weights else kind, layout, key=key
+        )
         value.storage = storage
         return value
 
@@ -109,7 +121,10 @@ class Tape:
             data[:common].copy_(spare[:common])
         del self.slots[slot.storage._cdata]
         old.storage = slot.anchor = None
-        slot.storage = fill(slot.storage, data, slot.placeholders())
+        placeholders, slot.deferred = slot.placeholders(), False
+        for tensor in placeholders:
+            StandIn.unmark(tensor)
+        slot.storage = fill(slot.storage, data, placeholders)
         slot.tensors.clear()
         self.hold(slot.storage, Kind.OUTPUT)
         slot.value = self._external(slot.storage, old.layout)
@@ -117,6 +132,32 @@ class Tape:
 
     def visible(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in self.slots.values() if slot.visible)
+
+    def in_memory(self) -> int:
+        """The bytes on the device of all that is on the tape, weights aside."""
+        values = {value for kernel in self.kernels for value in (*kernel.reads, *kernel.writes)}
+        values.update(slot.value for slot in self.slots.values())
+        here = [v for v in values if v.storage is not None and v.device == self.device]
+        externals = {value.key: value.nbytes for value in here if value.external}
+        externals |= {key: held.nbytes for key, held in self.held.items()}
+        return sum(value.nbytes for value in here if not value.external) + sum(
+            nbytes for key, nbytes in externals.items() if key not in self.weights
+        )
+
+    def end_step(self) -> None:
+        """From here on, inputs and outputs that the user keeps are the user's."""
+        self.prune()
+        if outputs := {key: held for key, held in self.held.items() if held.kind is Kind.OUTPUT}:
+            self._last_outputs = outputs
+        self.held = {}
+
+    def lingering(self) -> int:
+        """The bytes of the last step's outputs that the user still has."""
+        return sum(
+            held.nbytes
+            for key, held in self._last_outputs.items()
+            if not (held.storage.expired() or key in self.held or key in self.slots)
+        )
 
     def prune(self) -> None:
         """Forgets what nothing can ask for again. Memory and copies go with their values."""
@@ -137,7 +178,11 @@ class Tape:
         self._new_slots = [slot for slot in self._new_slots if slot.saves or slot.visible]
         self.held = {key: held for key, held in self.held.items() if not held.storage.expired()}
 
-    def begin_call(self) -> None:
+    def begin_call(self, *inputs: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            for storage in (s for tensor in tensors_in(inputs) for s in storages_in(tensor)):
+                if storage._cdata not in self.slots or self.slots[storage._cdata].value.external:
+                    self.hold(storage, Kind.INPUT)
         for slot in self.slots.values():
             if slot.value.external and slot.value.outdated:
                 slot.value.gone, slot.value.witness = True, None

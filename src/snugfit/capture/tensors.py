@@ -152,3 +152,9 @@ def tensors_in(nest: Any, depth: int = _DEEPEST_SEARCH) -> Iterator[Tensor]:
             nest = getattr(nest, "__dict__", ())
         for item in nest.values() if isinstance(nest, dict) else nest:
             yield from tensors_in(item, depth - 1)
+
+
+def bytes_by_storage(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
+    with torch._C.DisableTorchFunction():
+        made = (t for t in tensors if not torch.nn.parameter.is_lazy(t) and t.device == device)
+        return {storage._cdata: storage.nbytes() for t in made for storage in storages_in(t)}

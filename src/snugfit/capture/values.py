@@ -86,7 +86,7 @@ class Ref(NamedTuple):
 class Slot:
     """One storage that the model's code has seen, and the value that it holds now."""
 
-    __slots__ = ("anchor", "read", "saves", "storage", "tensors", "value")
+    __slots__ = ("anchor", "deferred", "read", "saves", "storage", "tensors", "value")
 
     def __init__(self, value: Value, storage: UntypedStorage, anchor: Tensor | None = None) -> None:
         self.value, self.storage = value, storage
@@ -94,6 +94,7 @@ class Slot:
         self.tensors: list[weakref.ref[Tensor]] = []
         self.saves = 0  # how many `Saved` refer to it
         self.read = False
+        self.deferred = False  # its placeholders are stand-ins
 
     @staticmethod
     def behind(placeholder: Tensor, value: Value) -> "Slot":

@@ -93,7 +93,9 @@ class _Sweep:
             # The deepest recomputation goes first, so that little is held while it runs.
             missing = problem.reads[op]
             if len(missing) > 1:
-                missing = sorted(missing, key=lambda b: (self._is_lost(b), problem.writer.get(b, 0)))
+                missing = sorted(
+                    missing, key=lambda b: (self._is_lost(b), problem.writer.get(b, 0))
+                )
             self.wanted.update(missing)
             for buffer in missing:
                 if buffer in self.lingering:

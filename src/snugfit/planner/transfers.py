@@ -53,7 +53,9 @@ def lower(problem: Problem, schedule: Schedule) -> tuple[tuple[Step, ...], int]:
         timed.append((load.due, _Turn.ARRIVE, Wait(number)))
     for stay in schedule.stays:
         if not stay.overwritten and problem.last_use[stay.buffer] != FOREVER:
-            timed.append((stay.end, _Turn.EVICT if stay.stored_to else _Turn.FREE, Free(stay.buffer)))
+            timed.append(
+                (stay.end, _Turn.EVICT if stay.stored_to else _Turn.FREE, Free(stay.buffer))
+            )
     timed.sort(key=lambda entry: entry[:2])
     at_start = sum(problem.size[buffer] for buffer in problem.graph.resident)
     return tuple(step for _, _, step in timed), max(at_start, int(used.max(initial=0)))

@@ -1,0 +1,50 @@
+"""Captures one call: records its forward pass, then rehearses its backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.capture.derivatives import Derivative
+from snugfit.capture.recorder import Recorder
+from snugfit.capture.rehearsal import Node, Rehearsal
+from snugfit.capture.saving import Saver
+from snugfit.capture.sites import Sites
+from snugfit.capture.tape import Demand, Tape
+from snugfit.capture.tensors import tensors_in
+
+
+def capture(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    saver: Saver,
+    sites: Sites,
+    catch_up: Callable[[Demand], None],
+) -> tuple[Any, list[tuple[Node, Derivative]]]:
+    """Returns the function's result, made of placeholders, and its new autograd nodes."""
+    tape = saver.tape
+    recorder = Recorder(tape, sites, catch_up, saver.pack)
+    try:
+        saver.recording = True
+        with (
+            recorder.recording(),
+            torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack),
+        ):
+            result = function(*args, **kwargs)
+        saver.rehearsal = Rehearsal(
+            tape.device, recorder.first_sequence, recorder.origins, recorder.foreign
+        )
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            nodes = saver.rehearsal.run(_reachable(result, tape))
+    finally:
+        saver.recording, saver.rehearsal = False, None
+    tape.add_derivatives([derivative for _, derivative in nodes])
+    return result, nodes
+
+
+def _reachable(result: Any, tape: Tape) -> list[Tensor]:
+    """A backward pass can start from what was returned, and from what a hook has kept."""
+    kept = (tensor for slot in tape.visible() for tensor in slot.placeholders())
+    return [*tensors_in(result), *kept]

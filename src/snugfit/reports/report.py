@@ -1,0 +1,30 @@
+"""The figures of one training step."""
+
+from dataclasses import dataclass
+
+from snugfit.units import format_bytes
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """Sizes are in bytes, and cover what the budget covers."""
+
+    budget: int
+    plain_peak: int  # an estimate of the same step in plain PyTorch
+    planned_peak: int
+    measured_peak: int
+    bytes_offloaded: int  # written to slower tiers
+    ops_recomputed: int
+    tiles: int = 1  # 1 if every op ran whole
+
+    def __repr__(self) -> str:
+        rows = {
+            "budget": format_bytes(self.budget),
+            "plain peak (estimate)": format_bytes(self.plain_peak),
+            "planned peak": format_bytes(self.planned_peak),
+            "measured peak": format_bytes(self.measured_peak),
+            "offloaded": format_bytes(self.bytes_offloaded),
+            "ops recomputed": str(self.ops_recomputed),
+            "tiles": str(self.tiles),
+        }
+        return "\n".join(f"{name:<22}{value:>12}" for name, value in rows.items())

@@ -1,0 +1,1 @@
+"""`fit`, `report`, `release` and `plan`: joins capture, the planner and the runtime."""

@@ -1,0 +1,106 @@
+"""The functions that `snugfit` exports."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from snugfit.planner import Plan
+from snugfit.reports import Report
+from snugfit.runtime.machine import open_machine
+from snugfit.training.dry_run import dry_run
+from snugfit.training.fitted import Fitting, fitting_of
+from snugfit.training.options import Size, device_of, read_options, supported
+from snugfit.training.planning import planning_for
+
+Model = TypeVar("Model", bound=nn.Module)
+DeviceName = str | int | torch.device
+
+
+def fit(
+    model: Model,
+    budget: Size = "auto",
+    *,
+    device: DeviceName | None = None,
+    optimizer: Optimizer | None = None,
+    criterion: nn.Module | None = None,
+    methods: Iterable[str] | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+    host_budget: Size | None = None,
+    disk_budget: Size | None = None,
+) -> Model:
+    """Makes `model` run within `budget`, with the same results. Changes it, and returns it.
+
+    Args:
+        budget: bytes, text such as "8GiB", "auto" for what is free now, or "min".
+        device: where to run; the model is moved there. By default, where it is.
+        optimizer: its state and its update count towards the budget.
+        criterion: a loss module, whose work is planned with the model's.
+        methods: any of "offload", "recompute" and "tile". By default, all.
+        spill_dir: a folder on a disk. By default, the temporary folder.
+        host_budget: the most pinned memory to offload to from a GPU; 0 for none.
+        disk_budget: the most disk space to offload to; 0 for none.
+
+    A budget that is too small raises `BudgetError` when the model is called. Fitting a model
+    again replaces its settings.
+    """
+    module = _uncompiled("model", model)
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
+    loss = None if criterion is None else _uncompiled("criterion", criterion)
+    options = read_options(budget, methods, spill_dir, host_budget, disk_budget)
+    supported(device_of(module) or "cpu")
+    target = None if device is None else supported(device)
+    release(module)
+    fitting = Fitting(module if target is None else module.to(target), options, optimizer, loss)
+    fitting.session(target)
+    fitting.install()
+    return model
+
+
+def report(model: nn.Module) -> Report:
+    """The figures of the last completed training step."""
+    fitting = fitting_of(_uncompiled("model", model))
+    if not fitting:
+        raise ValueError("this model is not fitted; call snugfit.fit(model, budget) first")
+    if not (fitting.current and fitting.current.report):
+        raise RuntimeError("no training step has been completed; run a forward and a backward pass")
+    return fitting.current.report
+
+
+def release(model: nn.Module) -> None:
+    """Makes `model` plain PyTorch again, and frees snugfit's memory, threads and files."""
+    if fitting := fitting_of(_uncompiled("model", model)):
+        fitting.release()
+
+
+def plan(
+    model: nn.Module,
+    args: Tensor | Iterable[Any],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    budget: Size = "auto",
+    device: DeviceName | None = None,
+) -> Plan:
+    """Plans one step of `model(*args, **kwargs)`, and runs nothing. Meta tensors will do."""
+    module, options = _uncompiled("model", model), read_options(budget)
+    if device is None:
+        device = found if (found := device_of(module)) and found.type != "meta" else "cpu"
+    machine = open_machine(supported(device), options.spill_dir, None, None)
+    try:
+        positional = (args,) if isinstance(args, Tensor) else tuple(args)
+        planning = planning_for(options, machine, already_taken=0)
+        return dry_run(module, positional, kwargs or {}, machine, planning)
+    finally:
+        machine.close()
+
+
+def _uncompiled(name: str, module: nn.Module) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, not {type(module).__name__}")
+    return dict(module.named_children()).get("_orig_mod", module)

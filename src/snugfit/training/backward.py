@@ -1,0 +1,144 @@
+"""Follows autograd through a backward pass, and has each node's saved tensors ready for it.
+
+Autograd's own nodes do the work, in its own order. When it strays from the plan, because some
+outputs were not used or the graph is kept, the rest of the pass is planned again.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.capture import engine
+from snugfit.capture.derivatives import Derivative, Elsewhere
+from snugfit.capture.program import Outlook
+from snugfit.capture.rehearsal import Node
+from snugfit.capture.saving import Saver
+from snugfit.capture.tape import Demand
+from snugfit.capture.tensors import bytes_by_storage
+from snugfit.errors import UnsupportedError
+from snugfit.training.costs import Work
+from snugfit.training.driver import Driver
+
+Gradients = Sequence[Tensor | None]
+
+
+class Follower:
+    def __init__(self, driver: Driver, saver: Saver, ended: Callable[[], None]) -> None:
+        self._driver, self._saver, self._ended = driver, saver, ended
+        self._pass: int | None = None
+        self._visited: list[Derivative] = []  # in this pass, the running one last
+        self._planned: list[Derivative] = []  # still to come, the next one last
+        self._planned_by: object = None
+        self._measuring: Derivative | None = None
+
+    @property
+    def active(self) -> bool:
+        return self._pass is not None
+
+    @property
+    def interrupted(self) -> bool:
+        """Autograd tells nobody when an exception ends a pass."""
+        return self.active and engine.current_pass() == -1
+
+    def expected(self) -> list[Derivative]:
+        return [node for node in self._driver.tape.derivatives() if not node.spent]
+
+    def attach(self, nodes: list[tuple[Node, Derivative]]) -> None:
+        for number, (node, derivative) in enumerate(nodes, 1):
+            node.register_prehook(partial(self._before, derivative))
+            # What runs after these may be the user's own.
+            leaves = number == len(nodes) or any(
+                isinstance(flow.target, Elsewhere) for flow in derivative.flows
+            )
+            if leaves or self._driver.costs.wants(derivative.key):
+                node.register_hook(partial(self._after, derivative, leaves))
+
+    def _before(self, node: Derivative, gradients: Gradients) -> None:
+        if self._saver.recording:
+            return
+        refuse_second_order()
+        driver = self._driver
+        if self._pass != engine.current_pass():
+            self._begin()
+        if not driver.gauge.is_open:
+            arriving = [gradient for gradient in gradients if gradient is not None]
+            driver.open_gauge(sum(bytes_by_storage(arriving, driver.tape.device).values()))
+        self._visited.append(node)
+        if not self._is_planned(node):
+            self.replan()
+        assert driver.program
+        driver.advance(driver.program.derivatives[node])
+        if driver.costs.wants(node.key):
+            self._measuring = node
+            driver.costs.begin()
+
+    def _after(self, node: Derivative, leaves: bool, *_: Any) -> None:
+        if self._measuring is node:
+            self._measuring = None
+            work = Work(node.key, node.name, node.flops, node.traffic)
+            self._driver.costs.end(work, sum(node.made))
+        if leaves and not self._saver.recording:
+            self._driver.gauge.close()
+
+    def _begin(self) -> None:
+        if self._pass is not None or engine.keeps_graph():
+            self._driver.stop()
+        self._pass, self._visited = engine.current_pass(), []
+        engine.after_this_pass(self._end)
+
+    def _is_planned(self, node: Derivative) -> bool:
+        """A plan may pass over nodes that autograd skips, unless it would drop what they saved."""
+        program, executor = self._driver.program, self._driver.executor
+        if not (program and executor and program.derivatives.get(node, -1) > executor.reached):
+            return False
+        if self._planned_by is not executor:
+            self._planned_by, self._planned = executor, list(reversed(program.derivatives))
+        while (skipped := self._planned.pop()) is not node:
+            if any(saved.layout for saved in skipped.saved()):
+                return False
+        return True
+
+    def replan(self, demand: Demand | None = None) -> None:
+        """Plans from the start of the running node."""
+        driver, current = self._driver, self._visited[-1]
+        driver.stop()
+        self._planned, self._planned_by, self._measuring = [], None, None
+        coming = {node for node in self.expected() if node.sequence < current.sequence}
+        stack = [*self._visited, *coming]
+        while stack:
+            for target, *_ in stack.pop().flows:
+                if isinstance(target, Derivative) and target not in coming:
+                    coming.add(target)
+                    stack.append(target)
+        rest = sorted(coming.difference(self._visited), key=lambda node: -node.sequence)
+        outlook = Outlook(
+            demand, self._visited + rest, len(self._visited) - 1, engine.keeps_graph()
+        )
+        # To stop now would leave half of the gradients; the gauge warns if this goes over.
+        driver.start(outlook, must_run=True)
+        assert driver.program
+        self._planned_by, self._planned = driver.executor, rest[::-1]
+
+    def _end(self) -> None:
+        if self._pass is not None:
+            self.abandon()
+            self._ended()
+
+    def abandon(self) -> None:
+        """Nodes that a pass has left out are not expected to run in the next one either."""
+        self._pass, self._visited, self._planned = None, [], []
+        self._planned_by = self._measuring = None
+        self._driver.stop()
+        for node in self._driver.tape.derivatives():
+            node.spent = True
+
+
+def refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            "snugfit cannot keep a budget through a backward pass with create_graph=True. Call "
+            "snugfit.release(model) before the forward pass whose gradients you differentiate."
+        )

@@ -1,0 +1,90 @@
+"""The memory that is there between steps: weights, their gradients and the optimizer's state."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from snugfit.capture.tensors import bytes_by_storage, tensors_in
+
+_GUESSED_STATES = 2  # Adam's, for an optimizer that cannot be tried out
+
+
+class Census(NamedTuple):
+    weights: dict[int, int]  # bytes, by storage
+    state: int  # gradients and optimizer state
+    state_to_come: int  # what the optimizer's first step will add
+    optimizer_workspace: int | None
+
+    @property
+    def present(self) -> int:
+        return sum(self.weights.values()) + self.state
+
+
+class Footprint:
+    def __init__(
+        self, roots: Sequence[nn.Module], optimizer: Optimizer | None, device: torch.device
+    ) -> None:
+        self._roots, self._optimizer, self._device = roots, optimizer, device
+        self._states_per_weight: dict[int, int] = {}  # by parameter group
+
+    def census(self) -> Census:
+        groups = self._optimizer.param_groups if self._optimizer else []
+        parameters = [p for root in self._roots for p in root.parameters()]
+        buffers = [buffer for root in self._roots for buffer in root.buffers()]
+        gradients = [p.grad for p in parameters if p.is_leaf and p.grad is not None]
+        states: Any = self._optimizer.state if self._optimizer else {}
+        state = self._bytes([*gradients, *tensors_in(list(states.values()))])
+        to_come = workspace = 0
+        own = set(parameters)
+        for number, group in enumerate(groups):
+            trained = [p for p in group["params"] if p in own and p.requires_grad]
+            sizes = {p: sum(self._bytes([p]).values()) for p in trained}
+            copies = self._states(number, group)
+            to_come += copies * sum(size for p, size in sizes.items() if not states.get(p))
+            workspace = max(workspace, self._workspace(group, copies, list(sizes.values())))
+        weights = self._bytes(parameters + buffers)
+        return Census(weights, sum(state.values()), to_come, workspace if groups else None)
+
+    def _bytes(self, tensors: Iterable[Tensor]) -> dict[int, int]:
+        return bytes_by_storage(tensors, self._device)
+
+    def _workspace(self, group: dict[str, Any], states: int, sizes: list[int]) -> int:
+        """The temporaries of one update, which takes the tensors singly or all at once."""
+        if group.get("fused"):
+            return 0
+        decays = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
+        if group.get("foreach") or (group.get("foreach") is None and self._device.type == "cuda"):
+            return (min(states, 1) + decays) * sum(sizes)
+        return (min(states, 2) + decays) * max(sizes, default=0)
+
+    def _states(self, number: int, group: dict[str, Any]) -> int:
+        if number not in self._states_per_weight:
+            assert self._optimizer
+            self._states_per_weight[number] = _try_out(self._optimizer, group, self._device)
+        return self._states_per_weight[number]
+
+
+def _try_out(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> int:
+    """How many tensors it keeps for each weight, from one step of a twin on a tiny weight."""
+    try:
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            weight = torch.ones(3, 5, device=device, requires_grad=True)
+            weight.grad = torch.ones_like(weight)
+            twin = object.__new__(type(optimizer))
+            groups = [{**group, "params": [weight]}]
+            twin.__setstate__(
+                {
+                    "defaults": {**optimizer.defaults},
+                    "state": defaultdict(dict),
+                    "param_groups": groups,
+                }
+            )
+            step = type(optimizer).step
+            getattr(step, "__wrapped__", step)(twin)  # past the user's hooks
+    except Exception:
+        return _GUESSED_STATES
+    return sum(tensor.shape == weight.shape for tensor in tensors_in(twin.state[weight]))

@@ -1,0 +1,69 @@
+"""Measures a step while snugfit has control, and adds up its report."""
+
+import warnings
+from dataclasses import dataclass
+from typing import ClassVar
+
+from snugfit.errors import BudgetWarning
+from snugfit.reports import Report
+from snugfit.runtime.meters import Meter
+from snugfit.units import format_bytes
+
+
+@dataclass
+class Tally:
+    plain_peak: int = 0
+    planned_peak: int = 0
+    measured_peak: int = 0
+    bytes_offloaded: int = 0
+    ops_recomputed: int = 0
+
+    def expect(self, plain_peak: int, planned_peak: int) -> None:
+        self.plain_peak = max(self.plain_peak, plain_peak)
+        self.planned_peak = max(self.planned_peak, planned_peak)
+
+    def report(self, budget: int) -> Report:
+        return Report(budget=budget, **vars(self))
+
+
+class Gauge:
+    """A peak is what was counted when a stretch began, and the growth that the meter then saw.
+    That leaves out what the user's own code holds, such as a loss."""
+
+    _open: ClassVar["Gauge | None"] = None  # two fitted models may take turns in a backward pass
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._counted = 0
+        self.tally = Tally()
+
+    @property
+    def is_open(self) -> bool:
+        return Gauge._open is self
+
+    def open(self, counted: int, budget: int) -> None:
+        if Gauge._open:
+            Gauge._open.close()
+        Gauge._open, self._counted = self, counted
+        self._meter.open(budget - counted)
+
+    def close(self) -> None:
+        if self.is_open:
+            Gauge._open = None
+            peak = self._counted + self._meter.close()
+            self.tally.measured_peak = max(self.tally.measured_peak, peak)
+
+    def end_step(self) -> Tally:
+        self.close()
+        tally, self.tally = self.tally, Tally()
+        return tally
+
+
+def warn_of_excess(measured: int, budget: int) -> None:
+    warnings.warn(
+        f"A step took {format_bytes(measured)}, over its budget of {format_bytes(budget)}. An op "
+        "that had not been measured yet, or code that snugfit cannot see into, needed more than "
+        "expected. The next step is planned with what this one showed.",
+        BudgetWarning,
+        stacklevel=1,
+    )

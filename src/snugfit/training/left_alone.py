@@ -1,0 +1,71 @@
+"""Runs a call that is known to fit as plain PyTorch: not recorded, only measured."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from snugfit.capture import engine
+from snugfit.capture.tensors import tensors_in
+from snugfit.training.backward import refuse_second_order
+from snugfit.training.driver import Driver
+from snugfit.training.experience import Fit
+
+
+class _Call:
+    """What a call holds for its backward pass. It lives as long as the call's autograd nodes."""
+
+    def __init__(self, counted: int, held: int, has_upstream: bool) -> None:
+        self.counted, self.held, self.has_upstream = counted, held, has_upstream
+
+
+class PlainCalls:
+    def __init__(self, driver: Driver, ended: Callable[[], None]) -> None:
+        self._driver, self._ended = driver, ended
+        self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()
+        self._pass: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    @property
+    def held(self) -> int:
+        return sum(call.held for call in self._calls)
+
+    def peak(self, fit: Fit) -> int:
+        tape = self._driver.tape
+        earlier = sorted(call.held for call in self._calls)[fit.calls - 1 :]
+        return fit.standing + fit.transient + sum(earlier) + (tape.in_memory() if tape.slots else 0)
+
+    def call(
+        self, fit: Fit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        driver, inputs = self._driver, list(tensors_in((args, kwargs)))
+        counted = fit.standing + sum(tensor.numel() * tensor.itemsize for tensor in inputs)
+        before = driver.machine.meter.live()
+        driver.gauge.open(counted + self.held, driver.planning.budget)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            driver.gauge.close()
+        if nodes := {tensor.grad_fn for tensor in tensors_in(result)} - {None}:
+            held = max(0, driver.machine.meter.live() - before)
+            call = _Call(counted, held, any(tensor.grad_fn for tensor in inputs))
+            self._calls.add(call)
+            for node in filter(None, nodes):
+                node.register_prehook(partial(self._before, call))
+        return result
+
+    def _before(self, call: _Call, _: Any) -> None:
+        refuse_second_order()
+        if self._pass != engine.current_pass():
+            self._pass = engine.current_pass()
+            engine.after_this_pass(self._end)
+            # With nodes upstream, the meter could not tell their memory from the model's.
+            if not call.has_upstream:
+                self._driver.gauge.open(call.counted + self.held, self._driver.planning.budget)
+        self._calls.discard(call)
+
+    def _end(self) -> None:
+        self._pass = None
+        self._ended()

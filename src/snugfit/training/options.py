@@ -1,0 +1,105 @@
+"""Checks what the user asked for."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+
+from snugfit.errors import SpillError, UnsupportedError
+from snugfit.runtime.spill_file import spill_folder
+from snugfit.units import parse_bytes
+
+Size = int | float | str
+Budget = int | Literal["auto", "min"]
+_METHODS = ("offload", "recompute", "tile")
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget
+    methods: frozenset[str]
+    spill_dir: Path | None  # None if there is no disk tier
+    host_budget: int | None
+    disk_budget: int | None
+
+
+def read_options(
+    budget: Size,
+    methods: str | Iterable[str] | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+    host_budget: Size | None = None,
+    disk_budget: Size | None = None,
+) -> Options:
+    limit, allowed = _budget(budget), _methods(methods)
+    host = None if host_budget is None else _size("host_budget", host_budget)
+    disk = None if disk_budget is None else _size("disk_budget", disk_budget)
+    if "offload" not in allowed:
+        host = disk = 0
+    folder = None
+    if disk != 0:
+        folder = spill_folder(
+            None if spill_dir is None else Path(spill_dir).expanduser().absolute()
+        )
+        if folder is None:
+            raise SpillError(
+                "none of the usual temporary folders is both writable and on a disk. Give "
+                "spill_dir one that is, or pass disk_budget=0 to use no disk."
+            )
+    return Options(limit, allowed, folder, host, disk)
+
+
+def _budget(budget: Size) -> Budget:
+    word = budget.strip().lower() if isinstance(budget, str) else None
+    if word in ("auto", "min"):
+        return "auto" if word == "auto" else "min"
+    nbytes = _size("budget", budget, also=', "auto" or "min"')
+    if not nbytes:
+        raise ValueError(f'budget={budget!r}: it must be above zero; "min" finds the least')
+    return nbytes
+
+
+def _size(name: str, size: Size, also: str = "") -> int:
+    accepted = f'It takes a number of bytes, text such as "8GiB"{also}.'
+    if isinstance(size, str):
+        try:
+            return parse_bytes(size)
+        except ValueError as error:
+            raise ValueError(f"{name}={size[:40]!r}: {error}. {accepted}") from None
+    if isinstance(size, bool) or not isinstance(size, numbers.Real):
+        raise TypeError(f"{name}={size!r} is not a size. {accepted}")
+    # 1.5 is far more likely to mean gigabytes than bytes, and 0.8 a share.
+    if not 0 <= size < math.inf or (size % 1 and size < 1024):
+        raise ValueError(f"{name}={size!r} is not a number of bytes. {accepted}")
+    return int(size)
+
+
+def _methods(methods: str | Iterable[str] | None) -> frozenset[str]:
+    names = _METHODS if methods is None else (methods,) if isinstance(methods, str) else (*methods,)
+    for name in names:
+        if name not in _METHODS:
+            raise ValueError(f"methods: {name!r} is not one of {', '.join(map(repr, _METHODS))}")
+    return frozenset(names)
+
+
+def device_of(model: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
+
+
+def supported(asked: str | int | torch.device) -> torch.device:
+    kind = asked.partition(":")[0] if isinstance(asked, str) else torch.device(asked).type
+    if kind not in ("cpu", "cuda"):
+        remedy = "Load its weights first" if kind == "meta" else 'Use "cpu" or "cuda"'
+        raise UnsupportedError(f"snugfit has no runtime for a model on {kind!r}. {remedy}.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UnsupportedError(f'device={asked!r}, but torch finds no CUDA device. Use "cpu".')
+    index: int | None = torch.device(asked).index
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)

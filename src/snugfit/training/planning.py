@@ -1,0 +1,92 @@
+"""Turns a budget into plans, and remembers them."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Collection
+
+from snugfit.cost import Device
+from snugfit.graph import Graph
+from snugfit.planner import Plan, least_plan, plan_within
+from snugfit.runtime.machine import Machine
+from snugfit.training.options import Options
+from snugfit.units import KiB, MiB
+
+_AUTO_HEADROOM, _LEAST_HEADROOM = 0.1, 256 * MiB  # for the loss, the data and the libraries
+_LEAST_MARGIN = 16 * KiB  # for scalars, and for rounding small blocks up
+_EFFORT = 0.02  # of the time of the ops that are planned
+_MOST_EFFORT = 3.0  # seconds
+_REMEMBERED_OPS = 20_000
+
+
+class Planning:
+    """With no budget, it gives each step the least that it can run in."""
+
+    def __init__(self, budget: int | None, methods: Collection[str], margin_share: float) -> None:
+        self.limit, self.methods, self._margin_share = budget, methods, margin_share
+        self._least = 0  # the most that any plan of this step has needed
+        self._last_least = 0
+        self._plans: OrderedDict[object, Plan] = OrderedDict()
+
+    @property
+    def budget(self) -> int:
+        return self.limit or self.budget_for(self._least or self._last_least)
+
+    @property
+    def capacity(self) -> int:
+        """What a plan may fill."""
+        if self.limit is None:
+            return self._least
+        return int(self.limit * (1 - self._margin_share)) - _LEAST_MARGIN
+
+    def budget_for(self, capacity: int) -> int:
+        return math.ceil((capacity + _LEAST_MARGIN + 1) / (1 - self._margin_share))
+
+    def end_step(self) -> None:
+        self._least, self._last_least = 0, self._least or self._last_least
+
+    def plan(self, graph: Graph, device: Device, use_margin: bool = False) -> Plan | None:
+        plan = self.within(graph, device, self.budget if use_margin else self.capacity)
+        if plan is None and self.limit is None:
+            plan = self.least(graph, device)
+            self._least = max(self._least, plan.planned_peak)
+        return plan
+
+    def within(self, graph: Graph, device: Device, capacity: int) -> Plan | None:
+        key = (graph, capacity, *(tier.capacity for tier in device.tiers))
+        plan = self._plans.get(key)
+        return self._remembered(
+            key, plan or plan_within(graph, capacity, device, self.methods, _effort(graph, device))
+        )
+
+    def least(self, graph: Graph, device: Device) -> Plan:
+        key = (graph, "least", *(tier.capacity for tier in device.tiers))
+        plan = self._plans.get(key) or least_plan(
+            graph, device, self.methods, _effort(graph, device)
+        )
+        self._remembered(key, plan)
+        return plan
+
+    def _remembered(self, key: object, plan: Plan | None) -> Plan | None:
+        if plan:
+            self._plans[key] = plan
+            self._plans.move_to_end(key)
+            kept = sum(len(other.graph.ops) for other in self._plans.values())
+            while kept > _REMEMBERED_OPS and len(self._plans) > 2:
+                kept -= len(self._plans.popitem(last=False)[1].graph.ops)
+        return plan
+
+
+def planning_for(options: Options, machine: Machine, already_taken: int) -> Planning:
+    """`already_taken` is memory that the budget covers, and that is no longer free."""
+    budget = options.budget
+    if budget == "auto":
+        free = machine.available()
+        headroom = min(free // 2, max(_LEAST_HEADROOM, int(free * _AUTO_HEADROOM)))
+        budget = max(1, already_taken + free - headroom)
+    return Planning(
+        None if budget == "min" else budget, options.methods, machine.meter.margin_share
+    )
+
+
+def _effort(graph: Graph, device: Device) -> float:
+    return min(_MOST_EFFORT, _EFFORT * sum(map(device.seconds, graph.ops[graph.done :])))

@@ -1,0 +1,281 @@
+"""One fitted model, from call to call."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from snugfit.capture import barriers, engine, settings
+from snugfit.capture.call import capture
+from snugfit.capture.derivatives import Derivative
+from snugfit.capture.program import Outlook
+from snugfit.capture.rollback import Rollback
+from snugfit.capture.saving import Saver
+from snugfit.capture.sites import Sites
+from snugfit.capture.tape import Demand
+from snugfit.capture.tensors import storage_key
+from snugfit.capture.values import Value
+from snugfit.errors import BudgetError, SpillError, UnsupportedError
+from snugfit.reports import Report
+from snugfit.runtime.machine import open_machine
+from snugfit.training import outputs
+from snugfit.training.backward import Follower
+from snugfit.training.driver import Driver
+from snugfit.training.experience import Experience, Fit, Signature
+from snugfit.training.footprint import Footprint
+from snugfit.training.gauge import Tally, warn_of_excess
+from snugfit.training.left_alone import PlainCalls
+from snugfit.training.options import Options
+from snugfit.training.planning import planning_for
+
+Function, Args, Kwargs = Callable[..., Any], tuple[Any, ...], dict[str, Any]
+
+_ROOM_TO_BRANCH = 4  # a model that branches on data is left alone only in this many times its peak
+
+
+class _Recorded(NamedTuple):
+    signature: Signature | None
+    standing: int
+    branched: bool
+    node: "weakref.ref[Derivative] | None"
+
+
+class Session:
+    def __init__(
+        self,
+        roots: Sequence[nn.Module],
+        optimizer: Optimizer | None,
+        device: torch.device,
+        options: Options,
+    ) -> None:
+        self.device, self._roots = device, roots
+        machine = open_machine(device, options.spill_dir, options.host_budget, options.disk_budget)
+        weakref.finalize(self, machine.close).atexit = False
+        footprint = Footprint(roots, optimizer, device)
+        planning = planning_for(options, machine, footprint.census().present)
+        self._driver = Driver(machine, planning, footprint)
+        self._tape = self._driver.tape
+        self._saver = Saver(self._tape, self._fetch, self._end_if_idle)
+        self._follower = Follower(self._driver, self._saver, self._end_training_step)
+        self._plain = PlainCalls(self._driver, self._end_training_step)
+        self._experience = Experience()
+        self._recorded: list[_Recorded] = []  # the calls of this step
+        self._lock = threading.RLock()
+        self._busy = self._branched = self._released = False
+        self.report: Report | None = None
+
+    @property
+    def recording(self) -> bool:
+        return self._saver.recording
+
+    def call(self, root: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        if barriers.recording() or engine.is_exporting():  # the outer one has the budget
+            return function(*args, **kwargs)
+        if engine.is_transforming():
+            raise UnsupportedError(
+                "snugfit cannot keep a budget inside torch.func.vmap, grad or their like. Call "
+                "snugfit.release(model) first."
+            )
+        with self._lock:
+            self._clear_up()
+            planning, signature = self._driver.planning, None
+            if planning.limit is not None:
+                signature = self._experience.signature(root, args, kwargs, self.device.type)
+                fit = None if self._recorded else self._experience.expect(signature)
+                if fit and (peak := self._plain.peak(fit)) <= planning.capacity:
+                    self._driver.gauge.tally.expect(peak, peak)
+                    result = self._plain.call(fit, function, args, kwargs)
+                    if not len(self._plain):
+                        self._end_step()
+                    return result
+            unseen = None if root is self._roots[-1] else "the criterion has not run yet"
+            return self._record(function, args, kwargs, signature, unseen)
+
+    def apply(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        with self._lock:
+            self._clear_up()
+            return self._record(function, args, kwargs, must_run=True)
+
+    def _clear_up(self) -> None:
+        """After a backward pass that failed, or a forward pass that was dropped."""
+        if self._follower.interrupted:
+            self._follower.abandon()
+            self._discard_step()
+        elif self._recorded:
+            self._recorded = [call for call in self._recorded if not call.node or call.node()]
+            if not any(call.node for call in self._recorded):
+                self._discard_step()
+
+    def _record(
+        self,
+        function: Function,
+        args: Args,
+        kwargs: Kwargs,
+        signature: Signature | None = None,
+        unseen: str | None = None,
+        must_run: bool = False,
+    ) -> Any:
+        driver, tape = self._driver, self._tape
+        rollback = Rollback((m for root in self._roots for m in root.modules()), self.device)
+        self._branched = False
+
+        def catch_up(demand: Demand) -> None:
+            self._branched = True
+            if not driver.meet_without_plan(demand):
+                why = "the model looks at its data there, so later layers have not been seen"
+                self._meet(Outlook(demand), why, must_run)
+            driver.progress.erase()
+
+        with self._working():
+            driver.unplanned = self._plain.held
+            tape.begin_call(args, kwargs)
+            driver.open_gauge()
+            standing = driver.census.present + driver.census.state_to_come
+            try:
+                sites = Sites(*self._roots)
+                result, nodes = capture(function, args, kwargs, self._saver, sites, catch_up)
+            except BaseException as error:
+                self._recover(error, rollback)
+                raise
+            try:
+                if self._branched:
+                    unseen = "the model branches on its data, and other data may need more"
+                outputs.deliver(driver, self._follower.expected(), nodes, self, unseen, must_run)
+            except BaseException:
+                self._undo(rollback)
+                raise
+            self._follower.attach(nodes)
+            tape.end_call()
+            self._experience.ignore_counters(rollback.counters())
+            node = weakref.ref(nodes[-1][1]) if nodes else None
+            self._recorded.append(_Recorded(signature, standing, self._branched, node))
+        if not self._follower.active and not any(call.node for call in self._recorded):
+            self._end_step()
+        return result
+
+    def _meet(self, outlook: Outlook, unseen: str | None = None, must_run: bool = False) -> None:
+        assert outlook.demand
+        if not self._driver.start(outlook, must_run):
+            raise self._driver.refusal(outlook, unseen)
+        self._driver.meet(outlook.demand)
+
+    def _recover(self, error: BaseException, rollback: Rollback) -> None:
+        """After the model's own exception, what ran before it has had its effect, as always."""
+        if isinstance(error, Exception) and not isinstance(error, BudgetError | SpillError):
+            try:
+                kept = tuple(slot for slot in self._tape.visible() if not slot.deferred)
+                self._meet(Outlook(Demand("an exception", hand_over=kept)))
+                self._driver.stop()
+                self._tape.end_call()
+                return
+            except Exception:
+                pass  # the user's exception is the one to report
+            except BaseException:
+                self._undo(rollback)
+                raise
+        self._undo(rollback)
+
+    def _undo(self, rollback: Rollback) -> None:
+        self._driver.stop()
+        with settings.bare():
+            self._tape.undo_call()
+        rollback.restore()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        was_busy, self._busy = self._busy, True
+        if not self._driver.has_fitted:
+            self._driver.progress.start()
+        try:
+            self._driver.stop()
+            yield
+        except BaseException:
+            if not self._recorded:
+                self._discard_step()
+            raise
+        finally:
+            self._busy = was_busy
+            self._driver.gauge.close()
+            self._driver.progress.erase()
+
+    def _fetch(self, value: Value) -> None:
+        """A saved tensor is read where the plan did not expect it."""
+        demand = Demand("a saved tensor", value.site, reads=(value,))
+        if self._follower.active and not self._follower.interrupted:
+            self._follower.replan(demand)
+            self._driver.meet(demand)
+        else:
+            with self._working():
+                self._meet(Outlook(demand), must_run=True)
+
+    def make_real(self, tensor: Tensor) -> None:
+        slot = self._tape.slots.get(storage_key(tensor))
+        if slot and slot.deferred and not self.recording:
+            with self._lock, settings.bare(), self._working():
+                self._meet(Outlook(Demand("a stand-in", hand_over=(slot,))), must_run=True)
+                self._driver.stop()
+        elif slot:
+            barriers.read(tensor)
+
+    def _end_if_idle(self) -> None:
+        """Nothing is saved any more, so memory and disk space go back at once, as in plain."""
+        if not (self._busy or self._follower.active) and self._lock.acquire(blocking=False):
+            try:
+                self._discard_step()
+            finally:
+                self._lock.release()
+
+    def _end_training_step(self) -> None:
+        if self._follower.active:  # it has a callback of its own
+            return
+        self._driver.has_fitted = True
+        self._driver.gauge.close()
+        if self._driver.gauge.tally.planned_peak:
+            self._end_step(trained=True)
+
+    def _end_step(self, trained: bool = False) -> None:
+        planning, calls = self._driver.planning, self._recorded
+        budget, tally = planning.budget, self._discard_step()
+        if planning.limit is None:
+            budget = max(budget, tally.measured_peak)
+        if trained:
+            self.report = tally.report(budget)
+        if tally.measured_peak > budget:
+            self._experience.forget()
+            warn_of_excess(tally.measured_peak, budget)
+        elif not (tally.bytes_offloaded or tally.ops_recomputed):
+            peak = max(tally.plain_peak, tally.measured_peak)
+            for call in calls:
+                room = _ROOM_TO_BRANCH if call.branched else 1
+                if call.signature and peak * room <= planning.capacity:
+                    held = max(1, sum(bool(other.node) for other in calls))
+                    fit = Fit(call.standing, max(0, peak - call.standing), held)
+                    self._experience.remember(call.signature, fit)
+
+    def _discard_step(self) -> Tally:
+        driver, was_busy, self._busy = self._driver, self._busy, True
+        try:
+            driver.stop()
+            self._tape.end_step()
+        finally:
+            self._busy = was_busy
+        self._recorded = []
+        driver.costs.step += 1
+        driver.planning.end_step()
+        driver.progress.stop()
+        tally = driver.gauge.end_step()
+        if self._released:
+            driver.machine.close()
+        return tally
+
+    def release(self) -> None:
+        """A graph that is still alive keeps its spilled tensors until it is used or dropped."""
+        with self._lock:
+            self._released = True
+            self._clear_up()
+            self._discard_step()
