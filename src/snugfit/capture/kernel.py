@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from snugfit.capture import settings
 from snugfit.capture.operators import Operator, leaves, mapped
 from snugfit.capture.prediction import Prediction, observed
-from snugfit.capture.tensors import Layout, storage_key, storage_of
+from snugfit.capture.tensors import Layout, cloned, storage_key, storage_of
 from snugfit.capture.values import Ref, Value
 from snugfit.errors import UnsupportedError
 from snugfit.graph import Site
@@ -27,7 +27,7 @@ class Change:
     def claim(self) -> UntypedStorage:
         """Takes the memory to write to from the old value."""
         storage = self.old.as_predicted()
-        self.old.storage = storage.clone() if self.snapshot else None
+        self.old.storage = cloned(storage) if self.snapshot else None
         return storage
 
 
@@ -83,7 +83,7 @@ class Kernel:
     def _target(self, change: Change) -> UntypedStorage:
         """The memory that an in-place write goes to."""
         if change.old.external and self.done:  # the user's tensor has had its update
-            return change.old.as_predicted().clone()  # type: ignore[no-any-return]
+            return cloned(change.old.as_predicted())
         return change.claim()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ from snugfit.capture.operators import (
 from snugfit.capture.prediction import Argument, Fresh, Prediction, observed, predict
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape import SMALL, Demand, Tape
-from snugfit.capture.tensors import Layout, is_ordinary, storage_key
+from snugfit.capture.tensors import Layout, cloned, is_ordinary, storage_key
 from snugfit.capture.values import Ref, Value
 from snugfit.graph import Kind, Site
 
@@ -274,5 +274,5 @@ def _protected(value: Value) -> Value:
     if value.storage is None or value.nbytes > SMALL or value.storage.resizable():
         return value
     copy = Value(value.nbytes, value.kind, value.layout, key=value.key)
-    copy.storage = value.storage.clone()
+    copy.storage = cloned(value.storage)
     return copy

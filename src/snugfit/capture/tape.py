@@ -13,6 +13,7 @@ from snugfit.capture.stand_in import StandIn
 from snugfit.capture.tensors import (
     Layout,
     fill,
+    new_storage,
     storage_key,
     storage_of,
     storages_in,
@@ -117,7 +118,7 @@ class Tape:
         old, data, nbytes = slot.value, slot.value.as_predicted(), slot.storage.nbytes()
         if data.nbytes() != nbytes:
             common, spare = min(data.nbytes(), nbytes), data
-            data = UntypedStorage(nbytes, device=old.device)
+            data = new_storage(nbytes, old.device)
             data[:common].copy_(spare[:common])
         del self.slots[slot.storage._cdata]
         old.storage = slot.anchor = None

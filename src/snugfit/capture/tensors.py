@@ -82,6 +82,19 @@ def storage_of(tensor: Tensor) -> UntypedStorage:
     return torch._C.TensorBase.untyped_storage(tensor)
 
 
+def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
+    """Unlike `UntypedStorage(nbytes)`, this asks the allocator that tensors use."""
+    with torch._C._DisableTorchDispatch():
+        return storage_of(torch.empty(nbytes, dtype=torch.uint8, device=device))
+
+
+def cloned(storage: UntypedStorage) -> UntypedStorage:
+    copy = new_storage(storage.nbytes(), storage.device)
+    with torch._C._DisableTorchDispatch():
+        copy.copy_(storage)
+    return copy
+
+
 def storage_key(tensor: Tensor) -> int:
     """The same for all views of one storage."""
     return torch._C._storage_address(tensor)

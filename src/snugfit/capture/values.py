@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
-from snugfit.capture.tensors import Layout, storage_of, storage_users
+from snugfit.capture.tensors import Layout, new_storage, storage_of, storage_users
 from snugfit.errors import ExactnessWarning
 from snugfit.graph import Kind, Site
 
@@ -65,7 +65,7 @@ class Value:
             ExactnessWarning,
             stacklevel=1,
         )
-        storage = UntypedStorage(self.layout.span, device=self.device)
+        storage = new_storage(self.layout.span, self.device)
         self.layout.on(storage).copy_(self.actual.on(self.storage))
         return storage
 

@@ -7,7 +7,7 @@ from torch import UntypedStorage
 
 from snugfit.graph import Discard, Free, Load, Phase, Run, Store, Wait
 from snugfit.planner import Plan
-from snugfit.runtime.transfers import Backing, Pairs, Transfer
+from snugfit.runtime.transfers import Backing, Pairs, Transfer, allocate
 
 
 class Cell(Protocol):
@@ -89,7 +89,7 @@ class Executor:
 
     def _load(self, step: Load) -> None:
         backing, cells = self._backings[step.tier], [self._cells[b] for b in step.buffers]
-        pairs = [(UntypedStorage(cell.nbytes, device=cell.device), cell.copy) for cell in cells]
+        pairs = [(allocate(cell.nbytes, cell.device), cell.copy) for cell in cells]
         self._in_flight[step.transfer] = _InFlight(backing.load(pairs), cells, pairs)
 
     def _wait(self, number: int) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from snugfit.runtime import arena, system
 
@@ -38,7 +39,7 @@ class Meter(ABC):
 
 
 class ArenaMeter(Meter):
-    _users: "weakref.WeakSet[ArenaMeter]" = weakref.WeakSet()
+    _users: ClassVar["weakref.WeakSet[ArenaMeter]"] = weakref.WeakSet()
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._arena = library

@@ -46,5 +46,10 @@ class Streams(Protocol):
     def unpin(self, memory: Tensor) -> None: ...
 
 
+def allocate(nbytes: int, device: torch.device) -> UntypedStorage:
+    # `UntypedStorage(nbytes)` would pass the arena by.
+    return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+
+
 def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
