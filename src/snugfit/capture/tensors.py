@@ -1,7 +1,7 @@
 """Tensors as views of storage, and placeholders: plain tensors whose data does not exist yet."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,23 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         """The bytes of a dense copy."""
         return self.numel * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self._is_dense_in(range(len(self.shape)))
+
+    @property
+    def is_channels_last(self) -> bool:
+        rank = len(self.shape)
+        return rank in (4, 5) and self._is_dense_in((0, *range(2, rank), 1))
+
+    def _is_dense_in(self, order: Sequence[int]) -> bool:
+        expected = 1
+        for axis in reversed(order):
+            if self.shape[axis] > 1 and self.stride[axis] != expected:
+                return False
+            expected *= self.shape[axis]
+        return True
 
     def same_addresses(self, other: "Layout") -> bool:
         if (self.dtype, self.shape, self.offset) != (other.dtype, other.shape, other.offset):

@@ -1,0 +1,79 @@
+"""What a convolution costs. Its workspace can be many times its result."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from snugfit.capture import settings
+from snugfit.capture.tensors import Layout
+
+_CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this
+
+
+class Convolution(NamedTuple):
+    source: Layout
+    weight: Layout
+    result: Layout
+    geometry: Sequence[Any]  # stride, padding, dilation, transposed, output padding, groups
+    wanted: Sequence[bool] | None  # in the backward pass: the gradients of source and weight
+
+    @staticmethod
+    def of(name: str, args: Sequence[Any], results: Sequence[Layout]) -> "Convolution | None":
+        if name == "convolution":
+            return Convolution(args[0], args[1], results[0], args[3:9], None)
+        if name == "convolution_backward":
+            return Convolution(args[1], args[2], args[0], args[4:10], args[10][:2])
+        return None
+
+    @property
+    def windows(self) -> Layout:
+        """The side that has one position for each window."""
+        return self.source if self.geometry[3] else self.result
+
+    @property
+    def flops(self) -> int:
+        passes = 1 if self.wanted is None else sum(self.wanted)
+        return 2 * passes * self.windows.numel * prod(self.weight.shape[1:])
+
+    @property
+    def workspace(self) -> int:
+        source, weight, result, (stride, _, _, transposed, _, groups), wanted = self
+        if not (source.numel and result.numel):
+            return 0
+        if source.device.type != "cpu":  # cuDNN takes what it is allowed, and can do with this
+            return source.nbytes + result.nbytes + 2 * weight.nbytes
+        if not self._uses_onednn():  # every window is unfolded into a column
+            columns = self.windows.nbytes // self.windows.shape[1] * prod(weight.shape[1:])
+            copies = groups > 1 or not (source.is_contiguous and result.is_contiguous)
+            return columns + copies * (source.nbytes + result.nbytes) + 2 * weight.nbytes
+
+        blocks = groups * _padded(weight.shape[0] // groups) * _padded(weight.shape[1])
+        weights = 4 * blocks * prod(weight.shape[2:])
+        if wanted and groups < source.shape[1]:  # threads sum gradients in copies of their own
+            weights *= 1 + min(4, torch.get_num_threads())
+        # The larger side is copied when it is computed from the smaller one.
+        spread = result.nbytes if transposed else source.nbytes * bool(wanted and max(stride) > 1)
+        if all(t.is_channels_last and not t.is_contiguous for t in (source, result)):
+            return weights + spread
+        is_image = len(source.shape) == 4 and source.shape[1] <= 3 and groups == 1
+        read_as_it_is = is_image and not (transposed or (wanted and wanted[0]))
+        reordered = source.nbytes if read_as_it_is else _blocked(source, groups)
+        return weights + reordered + _blocked(result, groups) + spread
+
+    def _uses_onednn(self) -> bool:
+        with settings.bare():
+            source, weight = (layout.placeholder(layout.span) for layout in self[:2])
+            backend = torch._C._select_conv_backend(source, weight, None, *self.geometry)  # type: ignore[attr-defined]
+        return bool(backend.name.startswith("Mkldnn"))
+
+
+def _blocked(tensor: Layout, groups: int) -> int:
+    channels = tensor.shape[1]
+    groups = 1 if groups == channels else groups
+    return tensor.nbytes // channels * groups * _padded(channels // groups)
+
+
+def _padded(channels: int) -> int:
+    return -(-channels // _CHANNEL_BLOCK) * _CHANNEL_BLOCK
