@@ -25,6 +25,8 @@ class Policy:
     bias: Mapping[int, tuple[float, float]] = field(default_factory=dict)
     # Buffers kept past their last use, to recompute others from.
     checkpoints: frozenset[int] = frozenset()
+    # At each of these positions, where there may be more room, a later op's inputs are recomputed.
+    early: Mapping[int, int] = field(default_factory=dict)
 
 
 class Eviction(NamedTuple):

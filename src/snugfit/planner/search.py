@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf
 
 from snugfit.cost import Device, simulate
-from snugfit.graph import Graph
+from snugfit.graph import Graph, Phase
 from snugfit.graph.lifetimes import live_bytes, plain_peak
 from snugfit.planner.checker import check
 from snugfit.planner.eviction import Policy
@@ -115,10 +115,17 @@ def _search(problem: Problem, budget: int, methods: Collection[str], effort: flo
         yield from portfolio
         rng = random.Random(0)
         movable = [buffer for buffer, movable in enumerate(problem.movable) if movable]
+        ops = problem.graph.ops
+        backward = [p for p, op in enumerate(problem.order[:-1]) if ops[op].phase is Phase.BACKWARD]
         allowed = {"offload": portfolio[0].offload, "recompute": portfolio[0].recompute}
         while movable and attempts > 0:
             start = best_policy if best_policy and rng.random() < 0.8 else rng.choice(portfolio)
-            yield _mutated(replace(start, **allowed), movable, rng)  # type: ignore[arg-type]
+            policy = _mutated(replace(start, **allowed), movable, rng)  # type: ignore[arg-type]
+            if backward and policy.recompute and rng.random() < (0.1 if best_policy else 0.5):
+                position = rng.choice(backward)
+                later = rng.choice(problem.order[position + 1 : position + 4])
+                policy = replace(policy, early={**policy.early, position: later})
+            yield policy
 
     for policy in policies():
         attempts -= 1

@@ -81,10 +81,18 @@ class _Sweep:
         for buffer in {*problem.graph.resident, *self.pricing.tiers.copies}:
             self._touched(buffer)
         for self.position, op in enumerate(problem.order):
+            if self.position in self.policy.early:
+                self._rebuild_inputs(self.policy.early[self.position])
             self._gather_and_run(op)
         return self.schedule
 
-    def _gather_and_run(self, goal: int) -> None:
+    def _rebuild_inputs(self, op: int) -> None:
+        problem = self.problem
+        for buffer in problem.reads[op]:
+            if self._is_lost(buffer) and problem.rebuildable_until[buffer] >= self.position:
+                self._gather_and_run(problem.writer[buffer], is_replay=True)
+
+    def _gather_and_run(self, goal: int, is_replay: bool = False) -> None:
         """Depth first and without recursion, since a chain of replays can be very long."""
         problem = self.problem
         stack: list[tuple[int, list[int]]] = []
@@ -108,7 +116,7 @@ class _Sweep:
             op, missing = stack[-1]
             if not missing:
                 stack.pop()
-                self._run(op, is_goal=not stack)
+                self._run(op, is_goal=not (stack or is_replay))
             elif self._is_lost(missing[-1]):
                 writer = problem.writer.get(missing[-1])
                 if writer is None or not problem.graph.ops[writer].replayable:

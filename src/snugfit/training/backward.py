@@ -78,7 +78,7 @@ class Follower:
     def _after(self, node: Derivative, leaves: bool, *_: Any) -> None:
         if self._measuring is node:
             self._measuring = None
-            work = Work(node.key, node.name, node.flops, node.traffic)
+            work = Work(node.key, node.name, node.flops, node.traffic, node.workspace)
             self._driver.costs.end(work, sum(node.made))
         if leaves and not self._saver.recording:
             self._driver.gauge.close()

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from snugfit.capture.program import Measurement
 from snugfit.cost import Device
+from snugfit.graph import Graph
 from snugfit.runtime.machine import Machine
+from snugfit.units import MiB
 
 _REMEMBERED = 16384  # kinds of call
+_TELLING = 4 * MiB  # in an op that moves less, fixed overheads would pass for a share of its size
 
 
 class Work(NamedTuple):
@@ -16,6 +19,7 @@ class Work(NamedTuple):
     name: str
     flops: int
     traffic: int
+    workspace: int  # the estimate
 
 
 class Costs:
@@ -27,6 +31,7 @@ class Costs:
         self.step = 0
         self._due_after: dict[int, int] = {}  # key: the step of its first measurement
         self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._excess: dict[str, float] = {}  # by op name: workspace over its estimate / traffic
         self._began = 0.0
 
     def wants(self, key: int) -> bool:
@@ -52,9 +57,18 @@ class Costs:
             oldest = next(iter(self.measured))
             del self.measured[oldest]
             self._due_after.pop(oldest, None)
+        if work.traffic >= _TELLING:
+            excess = ((workspace or 0) - work.workspace) / work.traffic
+            self._excess[work.name] = max(self._excess.get(work.name, 0.0), excess)
         totals = self._totals[work.name]
         totals[0] += seconds
         totals[1] += self._roofline(work.flops, work.traffic)
+
+    def doubts(self, graph: Graph) -> dict[int, int]:
+        """For ops that have not been measured, the bytes by which their estimates may be short."""
+        guessed = ((index, op) for index, op in enumerate(graph.ops) if op.seconds is None)
+        doubts = ((index, int(op.traffic * self._excess.get(op.name, 1))) for index, op in guessed)
+        return {index: nbytes for index, nbytes in doubts if nbytes >= _TELLING}
 
     def device(self, buffers: int) -> Device:
         slowdown = {name: took / roofline for name, (took, roofline) in self._totals.items()}

@@ -9,7 +9,8 @@ from snugfit.capture.program import Outlook, Program, Standing, build
 from snugfit.capture.tape import Demand, Tape
 from snugfit.errors import BudgetError
 from snugfit.graph import Phase
-from snugfit.planner import Plan
+from snugfit.graph.lifetimes import plain_peak
+from snugfit.planner import Plan, with_headroom
 from snugfit.runtime.executor import Executor
 from snugfit.runtime.machine import Machine
 from snugfit.training.costs import Costs, Work
@@ -54,7 +55,7 @@ class Driver:
                 self.program = program
                 cells, backings = program.activations, self.machine.backings
                 self.executor = Executor(plan, cells, backings, self._run_op)
-                self.gauge.tally.expect(plan.plain_peak, plan.planned_peak)
+                self.gauge.tally.expect(plain_peak(program.graph), plan.planned_peak)
                 if self.planning.limit is None and self.gauge.is_open:
                     self.open_gauge()  # the budget may have risen
                 return True
@@ -72,6 +73,10 @@ class Driver:
             spare = demand._replace(workspace=demand.workspace + planning.capacity // 4)
             roomy = self._build(replace(outlook, demand=spare), lingering)
             yield roomy, planning.within(roomy.graph, device, planning.capacity)
+        doubts = self.costs.doubts(program.graph)
+        if doubts and planning.limit and plain_peak(program.graph) > planning.capacity:
+            wary = with_headroom(program.graph, doubts, planning.capacity)
+            yield program, planning.within(wary, device, planning.capacity)
         yield program, planning.plan(program.graph, device)
         if lingering:  # it is the user who keeps those
             program = self._build(outlook)
@@ -164,8 +169,8 @@ class Driver:
         kernel.run()
         results = sum(value.nbytes for value in kernel.results if value)
         results += sum(change.old.nbytes for change in kernel.changes if change.snapshot)
-        work = Work(prediction.key, kernel.operator.name, prediction.flops, prediction.traffic)
-        self.costs.end(work, results)
+        estimates = prediction.flops, prediction.traffic, prediction.workspace
+        self.costs.end(Work(prediction.key, kernel.operator.name, *estimates), results)
 
     def stop(self) -> None:
         if self.executor:

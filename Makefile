@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow test-all lint bench gpu-check
+
+demo: .venv/.ready
+	$(BIN)/python examples/micrograph.py
+
+test: .venv/.ready
+	$(BIN)/python -m pytest -q -m "not slow and not gpu"
+
+test-slow: .venv/.ready
+	$(BIN)/python -m pytest -q -m "slow and not gpu"
+
+test-all: test test-slow
+
+lint: .venv/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.ready
+	$(BIN)/python -m benchmarks.rivals
+	$(BIN)/python -m benchmarks.overheads
+
+# Installs nothing: it runs in your own Python, which needs torch with CUDA, numpy and pytest.
+gpu-check:
+	$(PYTHON) -m pytest -q tests/gpu --require-gpu
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
