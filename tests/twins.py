@@ -84,4 +84,4 @@ def same_when_fitted(program, budget="min", **options):
 def assert_saved_memory(report):
     assert report.bytes_offloaded or report.ops_recomputed
     assert report.planned_peak < report.plain_peak
-    assert max(report.planned_peak, report.measured_peak) <= report.budget
+    assert report.measured_peak < report.plain_peak

@@ -12,25 +12,34 @@ from snugfit.capture.tensors import Layout
 _CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this
 
 
+class Geometry(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+
 class Convolution(NamedTuple):
     source: Layout
     weight: Layout
     result: Layout
-    geometry: Sequence[Any]  # stride, padding, dilation, transposed, output padding, groups
+    geometry: Geometry
     wanted: Sequence[bool] | None  # in the backward pass: the gradients of source and weight
 
     @staticmethod
     def of(name: str, args: Sequence[Any], results: Sequence[Layout]) -> "Convolution | None":
         if name == "convolution":
-            return Convolution(args[0], args[1], results[0], args[3:9], None)
+            return Convolution(args[0], args[1], results[0], Geometry(*args[3:9]), None)
         if name == "convolution_backward":
-            return Convolution(args[1], args[2], args[0], args[4:10], args[10][:2])
+            return Convolution(args[1], args[2], args[0], Geometry(*args[4:10]), args[10][:2])
         return None
 
     @property
     def windows(self) -> Layout:
         """The side that has one position for each window."""
-        return self.source if self.geometry[3] else self.result
+        return self.source if self.geometry.transposed else self.result
 
     @property
     def flops(self) -> int:
@@ -65,7 +74,7 @@ class Convolution(NamedTuple):
     def _uses_onednn(self) -> bool:
         with settings.bare():
             source, weight = (layout.placeholder(layout.span) for layout in self[:2])
-            backend = torch._C._select_conv_backend(source, weight, None, *self.geometry)  # type: ignore[attr-defined]
+            backend = torch._C._select_conv_backend(source, weight, None, *self.geometry)
         return bool(backend.name.startswith("Mkldnn"))
 
 

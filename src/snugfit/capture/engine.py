@@ -1,4 +1,4 @@
-"""What snugfit asks of autograd's engine."""
+"""What snugfit asks of autograd's engine and of torch's compilers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import _C
 
 def next_sequence() -> int:
     """The number that the next autograd node will get. Autograd runs high numbers first."""
-    return _C._autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
+    return _C._autograd._get_sequence_nr()
 
 
 def packs_with(pack: Callable[..., Any]) -> bool:
@@ -23,7 +23,7 @@ def current_pass() -> int:
 
 
 def keeps_graph() -> bool:
-    return _C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
+    return _C._autograd._get_current_graph_task_keep_graph()
 
 
 def after_this_pass(callback: Callable[[], None]) -> None:
@@ -36,9 +36,14 @@ def current_node() -> Any:
 
 def is_exporting() -> bool:
     """Whether the model is being traced into another program, which snugfit is no part of."""
-    return _C._is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
+    return _C._is_tracing() or torch.compiler.is_exporting()
 
 
 def is_transforming() -> bool:
     """Whether this is inside `torch.func.vmap`, `grad` or their like."""
     return _C._are_functorch_transforms_active()
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` was given, if this is what it returned."""
+    return dict(module.named_children()).get("_orig_mod", module)

@@ -32,7 +32,8 @@ from snugfit.capture.tensors import Layout, cloned, is_ordinary, storage_key
 from snugfit.capture.values import Ref, Value
 from snugfit.graph import Kind, Site
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class Recorder(TorchDispatchMode):

@@ -37,7 +37,7 @@ class StandIn(Tensor):
     @staticmethod
     def unmark(tensor: Tensor) -> None:
         if type(tensor) is StandIn:
-            tensor.__class__ = Tensor
+            tensor.__class__ = Tensor  # type: ignore[assignment]
             del vars(tensor)[_OWNER]
 
     @classmethod

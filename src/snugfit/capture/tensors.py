@@ -1,11 +1,12 @@
 """Tensors as views of storage, and placeholders: plain tensors whose data does not exist yet."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_map_only
 
 _NO_DATA = (
     "snugfit has not computed this tensor. Either the forward pass that made it failed, or its "
@@ -82,7 +83,7 @@ class Layout(NamedTuple):
         return self._signed(placeholder.as_strided(self.shape, self.stride, self.offset).data)
 
     def placeholder(self, nbytes: int) -> Tensor:
-        storage = torch._C._construct_storage_from_data_pointer(0, self.device, nbytes)
+        storage: Any = torch._C._construct_storage_from_data_pointer(0, self.device, nbytes)
         tensor = self.on(storage)
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_DATA)
         return tensor
@@ -114,7 +115,7 @@ def cloned(storage: UntypedStorage) -> UntypedStorage:
 
 def storage_key(tensor: Tensor) -> int:
     """The same for all views of one storage."""
-    return torch._C._storage_address(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return]
 
 
 def storage_users(key: int) -> int:
@@ -182,6 +183,10 @@ def tensors_in(nest: Any, depth: int = _DEEPEST_SEARCH) -> Iterator[Tensor]:
             nest = getattr(nest, "__dict__", ())
         for item in nest.values() if isinstance(nest, dict) else nest:
             yield from tensors_in(item, depth - 1)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    return tree_map_only(Tensor, function, nest)
 
 
 def bytes_by_storage(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:

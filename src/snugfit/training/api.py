@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from snugfit.capture import engine
 from snugfit.planner import Plan
 from snugfit.reports import Report
 from snugfit.runtime.machine import open_machine
@@ -103,4 +104,4 @@ def plan(
 def _uncompiled(name: str, module: nn.Module) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"{name} must be a torch.nn.Module, not {type(module).__name__}")
-    return dict(module.named_children()).get("_orig_mod", module)
+    return engine.uncompiled(module)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from snugfit.capture import settings
 from snugfit.capture.call import capture
@@ -15,7 +14,7 @@ from snugfit.capture.rollback import Rollback
 from snugfit.capture.saving import Saver
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape import SMALL, Demand, Tape
-from snugfit.capture.tensors import Layout, bytes_by_storage
+from snugfit.capture.tensors import Layout, bytes_by_storage, map_tensors
 from snugfit.errors import UnsupportedError
 from snugfit.planner import Plan
 from snugfit.runtime.machine import Machine
@@ -53,7 +52,7 @@ def dry_run(
         return torch.func.functional_call(model, weights, args, kwargs)
 
     weights = {n: hollow(t) for n, t in chain(model.named_parameters(), model.named_buffers())}
-    args, kwargs = tree_map_only(Tensor, hollow, (args, kwargs))
+    args, kwargs = map_tensors(hollow, (args, kwargs))
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     standing = Standing(sum(bytes_by_storage(gradients, device).values()))
     tape.weights = bytes_by_storage(weights.values(), device)

@@ -57,9 +57,10 @@ class Fitting:
             forward = attributes.get(_RECORD)
             if isinstance(forward, Forward) and forward.fitting is self:
                 del attributes[_RECORD]
+                restored = {"forward": forward.own} if forward.own else {}
                 if attributes.get("forward") is forward:
                     del attributes["forward"]
-                    attributes.update({"forward": forward.own} if forward.own else {})
+                    attributes.update(restored)
         if self.current:
             self.current.release()
         self.current = None

@@ -16,6 +16,7 @@ from snugfit.capture.derivatives import Derivative
 from snugfit.capture.program import Outlook
 from snugfit.capture.rollback import Rollback
 from snugfit.capture.saving import Saver
+from snugfit.capture.signature import Signature, Signer
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape import Demand
 from snugfit.capture.tensors import storage_key
@@ -26,14 +27,16 @@ from snugfit.runtime.machine import open_machine
 from snugfit.training import outputs
 from snugfit.training.backward import Follower
 from snugfit.training.driver import Driver
-from snugfit.training.experience import Experience, Fit, Signature
+from snugfit.training.experience import Experience, Fit
 from snugfit.training.footprint import Footprint
 from snugfit.training.gauge import Tally, warn_of_excess
 from snugfit.training.left_alone import PlainCalls
 from snugfit.training.options import Options
 from snugfit.training.planning import planning_for
 
-Function, Args, Kwargs = Callable[..., Any], tuple[Any, ...], dict[str, Any]
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 _ROOM_TO_BRANCH = 4  # a model that branches on data is left alone only in this many times its peak
 
@@ -63,7 +66,7 @@ class Session:
         self._saver = Saver(self._tape, self._fetch, self._end_if_idle)
         self._follower = Follower(self._driver, self._saver, self._end_training_step)
         self._plain = PlainCalls(self._driver, self._end_training_step)
-        self._experience = Experience()
+        self._signer, self._experience = Signer(), Experience()
         self._recorded: list[_Recorded] = []  # the calls of this step
         self._lock = threading.RLock()
         self._busy = self._branched = self._released = False
@@ -85,7 +88,7 @@ class Session:
             self._clear_up()
             planning, signature = self._driver.planning, None
             if planning.limit is not None:
-                signature = self._experience.signature(root, args, kwargs, self.device.type)
+                signature = self._signer.sign(root, args, kwargs, self.device.type)
                 fit = None if self._recorded else self._experience.expect(signature)
                 if fit and (peak := self._plain.peak(fit)) <= planning.capacity:
                     self._driver.gauge.tally.expect(peak, peak)
@@ -151,7 +154,7 @@ class Session:
                 raise
             self._follower.attach(nodes)
             tape.end_call()
-            self._experience.ignore_counters(rollback.counters())
+            self._signer.ignore_counters(rollback.counters())
             node = weakref.ref(nodes[-1][1]) if nodes else None
             self._recorded.append(_Recorded(signature, standing, self._branched, node))
         if not self._follower.active and not any(call.node for call in self._recorded):
