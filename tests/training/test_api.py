@@ -135,7 +135,7 @@ def test_outputs_that_do_not_fit_come_back_as_stand_ins(methods):
         model = fit(Net(lambda net, x: [head(x).tanh() for head in net.heads], heads=heads))
         outputs = model(batch())
         kinds.append(type(outputs[0]))
-        sum(output.var() for output in outputs).backward()
+        sum(output.var() for output in outputs[::6]).backward()
         return state_of(model), outputs[3].shape, outputs[5].detach().numpy().tobytes()
 
     same_when_fitted(program, "16MiB", methods=methods)

@@ -78,9 +78,11 @@ def test_an_impossible_budget_changes_nothing_and_names_one_that_works(budget, w
 def test_a_smaller_batch_runs_after_a_budget_error():
     def program(fit):
         model, large = fit(stateful()), batch(50_000)
-        if "forward" in vars(model):
-            with pytest.raises(snugfit.BudgetError):
-                model(large)
+        if "forward" not in vars(model):
+            return train(model, batch())
+        with pytest.raises(snugfit.BudgetError) as caught:
+            model(large)
+        assert caught.tb  # a retry in an `except` block has the failed call's tensors alive too
         return train(model, batch())
 
     same_when_fitted(program, "4MiB")
@@ -124,10 +126,11 @@ def test_a_saved_tensor_changed_in_place_is_an_error_as_in_plain():
         train(model, batch())
 
 
-def test_recomputing_from_a_changed_input_is_refused():
+@pytest.mark.parametrize("changed", ["input", "bias"])
+def test_recomputing_from_a_changed_tensor_is_refused(changed):
     model, x = snugfit.fit(nn.Sequential(nn.Tanh(), stack()), "min", methods="recompute"), batch()
     loss = model(x).var()
-    x.zero_()
+    (x if changed == "input" else model[1][0].bias.detach()).zero_()
     with pytest.raises(UnsupportedError, match="changed in place"):
         loss.backward()
 

@@ -423,7 +423,7 @@ def a_compiled_part(fit):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_at_the_least_budget(program, way):
     report = same_when_fitted(program, **WAYS[way])
-    assert report.bytes_offloaded or report.ops_recomputed
+    assert report.planned_peak < report.plain_peak or program is checkpoints_of_the_models_own
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

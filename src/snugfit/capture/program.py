@@ -42,6 +42,7 @@ class Program:
     activations: dict[int, Value] = field(default_factory=dict)  # by buffer
     kernels: list[Kernel] = field(default_factory=list)  # the first ops
     demand: int = -1  # ops
+    loss: int = -1  # the user's, which makes the first gradients; -1 if there is none
     derivatives: dict[Derivative, int] = field(default_factory=dict)
     lost: set[Value] = field(default_factory=set)  # neither kept nor recomputable
 
@@ -156,6 +157,7 @@ class _Builder:
         seeds, traffic = gradients.trace(list(outlook.backward), self.buffers)
         start = outlook.already_run
         if outlook.demand and not start and self.tape.pending():
+            self.program.loss = len(self.ops)
             self.ops.append(Op("the loss", (), tuple(seeds), Phase.RETURN, seconds=0.0))
         else:
             made = {*seeds, *(buffer for earlier in traffic[:start] for buffer in earlier.writes)}

@@ -54,6 +54,7 @@ class Tape:
         self.kernels: list[Kernel] = []
         self.saves = 0  # how many `Saved` are alive
         self._derivatives: list[weakref.ref[Derivative]] = []
+        self._earlier_derivatives = self._derivatives  # from before this call
         self._changes: list[tuple[Slot, Change]] = []  # of externals, in this call
         self._new_slots: list[Slot] = []
         self._last_outputs: dict[int, Held] = {}
@@ -83,6 +84,7 @@ class Tape:
         if not (slot := self.slots.get(key)):
             storage = storage_of(tensor)
             slot = self.slots[key] = Slot(self._external(storage, Layout.of(tensor)), storage)
+            self._new_slots.append(slot)
         if slot.value.external and slot.value.witness is None:
             slot.value.witness = version_witness(tensor)
         return slot
@@ -180,6 +182,7 @@ class Tape:
         self.held = {key: held for key, held in self.held.items() if not held.storage.expired()}
 
     def begin_call(self, *inputs: Any) -> None:
+        self._earlier_derivatives = self._derivatives
         with torch._C.DisableTorchFunction():
             for storage in (s for tensor in tensors_in(inputs) for s in storages_in(tensor)):
                 if storage._cdata not in self.slots or self.slots[storage._cdata].value.external:
@@ -208,9 +211,11 @@ class Tape:
                 continue  # it has run, and was too large for a snapshot
             old.storage, old.gone, old.witness = slot.storage, False, change.new.witness
             slot.value = old
+        # The exception's traceback may keep the call's tensors and nodes alive for a long time.
+        self._derivatives = self._earlier_derivatives
         for slot in self._new_slots:
+            self.slots.pop(slot.storage._cdata, None)
             if not slot.value.external:
-                self.slots.pop(slot.storage._cdata, None)
                 slot.value = Value(slot.value.nbytes, Kind.ACTIVATION, slot.value.layout)
         self.kernels = [kernel for kernel in self.kernels if kernel.done]
         self.end_call()

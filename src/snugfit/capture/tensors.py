@@ -147,8 +147,11 @@ def version_witness(tensor: Tensor) -> Tensor | None:
     """An empty tensor that shares the count of in-place changes, and keeps no memory alive."""
     if tensor.is_inference():
         return None
+    # Inside a dispatch mode, the layer that shares the count is switched off.
+    sharing = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        witness = tensor.detach()
+        with sharing:
+            witness = tensor.detach()
         with torch.inference_mode(False):
             witness.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return witness

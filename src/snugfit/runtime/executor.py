@@ -49,12 +49,6 @@ class Executor:
         while self.reached < op:
             self._step()
 
-    def tidy(self) -> None:
-        """Frees what the last op has finished with."""
-        steps = self.plan.steps
-        while self.cursor < len(steps) and isinstance(steps[self.cursor], Free | Discard):
-            self._step()
-
     def stop(self) -> None:
         """Ends the plan where it is. A transfer that fails now has lost nothing."""
         while self._in_flight:

@@ -108,10 +108,12 @@ class Driver:
         self._before(op)
 
     def meet(self, demand: Demand) -> None:
-        """Runs the current plan up to its demand."""
+        """Runs the current plan up to its demand, and makes room for the gradients to come."""
         assert self.program
         self.advance(self.program.demand)
         self._hand_over(demand)
+        if self.program.loss >= 0:
+            self.advance(self.program.loss)
 
     def meet_without_plan(self, demand: Demand) -> bool:
         """Runs the waiting kernels in order, if there is room for all that they make."""

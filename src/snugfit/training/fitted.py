@@ -80,6 +80,11 @@ class Forward:
         # Libraries read the signature to choose the arguments that they pass.
         functools.update_wrapper(self, self._inner, updated=())
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads it."""
+        return self._inner.__code__
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.fitting.released:
