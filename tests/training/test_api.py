@@ -21,7 +21,11 @@ from snugfit.units import MiB
 
 def test_the_model_is_the_same_object_with_the_same_parts():
     model = stack()
-    keys, parameters, signature = [*model.state_dict()], [*model.parameters()], inspect.signature(model.forward)
+    keys, parameters, signature = (
+        [*model.state_dict()],
+        [*model.parameters()],
+        inspect.signature(model.forward),
+    )
     assert snugfit.fit(model, "min") is model
     output, _ = train(model, batch())
     assert (type(model), type(output)) == (nn.Sequential, torch.Tensor)
@@ -100,6 +104,12 @@ def test_calls_that_fit_singly_are_planned_when_they_pile_up():
 
     report = same_when_fitted(program, "18MiB")
     assert report.bytes_offloaded or report.ops_recomputed
+
+
+def test_a_slice_of_a_data_set_counts_as_a_slice():
+    data = batch(100_000)
+    report = same_when_fitted(lambda fit: train(fit(stack()), data[5000:7048]), "2MiB")
+    assert report.measured_peak < 2 * MiB < data.nbytes
 
 
 def test_an_optimizers_state_counts_from_the_first_step():

@@ -63,7 +63,9 @@ def stateful():
 def test_an_impossible_budget_changes_nothing_and_names_one_that_works(budget, way):
     model, x = snugfit.fit(stateful(), budget, **WAYS[way]), batch()
     before = state_of(model)
-    with pytest.raises(snugfit.BudgetError, match=r"(?s)layer 'body.\d+' \(.*\.py:\d+\).*raise the") as caught:
+    with pytest.raises(
+        snugfit.BudgetError, match=r"(?s)layer 'body.\d+' \(.*\.py:\d+\).*raise the"
+    ) as caught:
         model(x)
     assert_same(state_of(model), before)
     assert (model.calls, caught.value.lower_bound) == (0, False)

@@ -10,6 +10,7 @@ from snugfit.capture import settings
 from snugfit.capture.tensors import Layout
 
 _CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this
+_UNNAMED_TRANSPOSE = "???"  # the one back end that Python has no name for is oneDNN's transpose
 
 
 class Geometry(NamedTuple):
@@ -55,6 +56,7 @@ class Convolution(NamedTuple):
             return source.nbytes + result.nbytes + 2 * weight.nbytes
         if not self._uses_onednn():  # every window is unfolded into a column
             columns = self.windows.nbytes // self.windows.shape[1] * prod(weight.shape[1:])
+            columns *= groups if len(source.shape) == 5 else 1
             copies = groups > 1 or not (source.is_contiguous and result.is_contiguous)
             return columns + copies * (source.nbytes + result.nbytes) + 2 * weight.nbytes
 
@@ -75,7 +77,7 @@ class Convolution(NamedTuple):
         with settings.bare():
             source, weight = (layout.placeholder(layout.span) for layout in self[:2])
             backend = torch._C._select_conv_backend(source, weight, None, *self.geometry)
-        return bool(backend.name.startswith("Mkldnn"))
+        return backend.name.startswith("Mkldnn") or backend.name == _UNNAMED_TRANSPOSE
 
 
 def _blocked(tensor: Layout, groups: int) -> int:

@@ -80,7 +80,7 @@ class _Builder:
         return len(self.buffers) - 1
 
     def number(self, value: Value, overwrites: int | None = None) -> int:
-        nbytes = value.nbytes if value.device == self.tape.device else 0
+        nbytes = self.tape.counted(value)
         if value.external:
             if value.key not in self.externals:
                 self.externals[value.key] = self.new(Buffer(nbytes, value.kind), resident=True)

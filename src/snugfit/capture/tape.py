@@ -13,6 +13,7 @@ from snugfit.capture.stand_in import StandIn
 from snugfit.capture.tensors import (
     Layout,
     fill,
+    is_ordinary,
     new_storage,
     storage_key,
     storage_of,
@@ -70,9 +71,17 @@ class Tape:
     def add_derivatives(self, derivatives: list[Derivative]) -> None:
         self._derivatives = list(map(weakref.ref, self.derivatives() + derivatives))
 
-    def hold(self, storage: UntypedStorage, kind: Kind) -> None:
-        if storage.device == self.device and storage._cdata not in self.held:
-            self.held[storage._cdata] = Held(StorageWeakRef(storage), storage.nbytes(), kind)
+    def hold(self, storage: UntypedStorage, kind: Kind, nbytes: int) -> None:
+        """Counts `nbytes` more of a storage."""
+        if storage.device == self.device:
+            held = self.held.get(storage._cdata) or Held(StorageWeakRef(storage), 0, kind)
+            nbytes = min(held.nbytes + nbytes, storage.nbytes())
+            self.held[storage._cdata] = held._replace(nbytes=nbytes)
+
+    def counted(self, value: Value) -> int:
+        if value.device != self.device:
+            return 0
+        return self.held[value.key].nbytes if value.key in self.held else value.nbytes
 
     def is_ready(self, tensor: Tensor) -> bool:
         """Whether the tensor itself has its up-to-date data."""
@@ -129,7 +138,7 @@ class Tape:
             StandIn.unmark(tensor)
         slot.storage = fill(slot.storage, data, placeholders)
         slot.tensors.clear()
-        self.hold(slot.storage, Kind.OUTPUT)
+        self.hold(slot.storage, Kind.OUTPUT, nbytes)
         slot.value = self._external(slot.storage, old.layout)
         self.slots[slot.storage._cdata] = slot
 
@@ -184,9 +193,13 @@ class Tape:
     def begin_call(self, *inputs: Any) -> None:
         self._earlier_derivatives = self._derivatives
         with torch._C.DisableTorchFunction():
-            for storage in (s for tensor in tensors_in(inputs) for s in storages_in(tensor)):
-                if storage._cdata not in self.slots or self.slots[storage._cdata].value.external:
-                    self.hold(storage, Kind.INPUT)
+            for tensor in tensors_in(inputs):
+                for storage in storages_in(tensor):
+                    slot = self.slots.get(storage._cdata)
+                    if not slot or slot.value.external:
+                        # A batch may be a slice of a whole data set, which is the user's.
+                        own = tensor.nbytes if is_ordinary(tensor) else storage.nbytes()
+                        self.hold(storage, Kind.INPUT, own)
         for slot in self.slots.values():
             if slot.value.external and slot.value.outdated:
                 slot.value.gone, slot.value.witness = True, None

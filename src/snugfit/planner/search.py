@@ -1,6 +1,7 @@
 """Tries policies of eviction, and keeps the plan that the simulator prices lowest."""
 
 import random
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from math import inf
@@ -74,7 +75,11 @@ def _floor(graph: Graph, order: list[int]) -> int:
 
 
 def _proved(plan: Plan, budget: int, device: Device) -> Plan:
-    check(plan, budget, {tier.name: tier.capacity for tier in device.tiers})
+    # A tier that has shrunk keeps what an earlier plan put there.
+    held: Counter[str] = Counter()
+    for buffer, name in plan.graph.stored:
+        held[name] += plan.graph.buffers[buffer].nbytes
+    check(plan, budget, {tier.name: max(tier.capacity, held[tier.name]) for tier in device.tiers})
     return plan
 
 

@@ -57,8 +57,8 @@ class Costs:
             oldest = next(iter(self.measured))
             del self.measured[oldest]
             self._due_after.pop(oldest, None)
-        if work.traffic >= _TELLING:
-            excess = ((workspace or 0) - work.workspace) / work.traffic
+        if workspace is not None and work.traffic >= _TELLING:
+            excess = (workspace - work.workspace) / work.traffic
             self._excess[work.name] = max(self._excess.get(work.name, 0.0), excess)
         totals = self._totals[work.name]
         totals[0] += seconds
@@ -66,7 +66,8 @@ class Costs:
 
     def doubts(self, graph: Graph) -> dict[int, int]:
         """For ops that have not been measured, the bytes by which their estimates may be short."""
-        guessed = ((index, op) for index, op in enumerate(graph.ops) if op.seconds is None)
+        blind = not self._machine.meter.sees_workspace
+        guessed = ((index, op) for index, op in enumerate(graph.ops) if blind or op.seconds is None)
         doubts = ((index, int(op.traffic * self._excess.get(op.name, 1))) for index, op in guessed)
         return {index: nbytes for index, nbytes in doubts if nbytes >= _TELLING}
 

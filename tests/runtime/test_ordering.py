@@ -1,0 +1,116 @@
+"""An accelerator's tiers, played on a CPU: transfers finish late and out of order, and memory is
+poisoned when it is freed or not yet filled."""
+
+import random
+import threading
+import time
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from twins import batch, same_when_fitted, stack, train
+
+from snugfit.graph import Free
+from snugfit.runtime import executor
+from snugfit.runtime.disk import Disk
+from snugfit.runtime.machine import Machine
+from snugfit.runtime.meters import cpu_meter
+from snugfit.runtime.pinned import PinnedHost
+from snugfit.runtime.transfers import allocate, as_bytes
+from snugfit.units import KiB, MiB
+
+POISON = 0xFF  # NaN in every float type
+
+
+class LateStreams:
+    """Each queue keeps its order, and runs only when it is forced to or by chance."""
+
+    def __init__(self, seed):
+        self.random, self.lock = random.Random(seed), threading.Lock()
+        self.queues, self.used, self.pinned = defaultdict(deque), set(), 0
+
+    def mark(self):
+        return None
+
+    def copy(self, queue, after, pairs):
+        job = list(pairs)
+        with self.lock:
+            self.queues[queue].append(job)
+            self.used.add(queue)
+
+        def finish():
+            with self.lock:
+                while any(job is other for other in self.queues[queue]):
+                    self._run_next(queue)
+
+        def synchronize():
+            time.sleep(self.random.random() / 500)
+            finish()
+
+        return SimpleNamespace(wait=finish, synchronize=synchronize)
+
+    def tick(self):
+        with self.lock:
+            for queue in list(self.queues):
+                if self.queues[queue] and self.random.random() < 0.03:
+                    self._run_next(queue)
+
+    def _run_next(self, queue):
+        job = self.queues[queue].popleft()
+        while job:
+            target, source = job.pop()
+            target.copy_(source)
+
+    def pin(self, memory):
+        self.pinned += memory.nbytes
+
+    def unpin(self, memory):
+        self.pinned -= memory.nbytes
+
+
+@pytest.fixture(params=range(4))
+def streams(request, monkeypatch, tmp_path):
+    streams, step = LateStreams(request.param), executor.Executor._step
+
+    def open_machine(device, *_):
+        host = PinnedHost(streams, 4 * MiB, rate=1e10, chunk=384 * KiB)
+        return Machine(device, cpu_meter(), {"host": host, "disk": Disk(tmp_path, None, streams)})
+
+    def poisoning_step(self):
+        now = self.plan.steps[self.cursor]
+        if isinstance(now, Free) and now.buffer in self._cells:
+            as_bytes(self._cells[now.buffer].storage).fill_(POISON)
+        streams.tick()
+        step(self)
+
+    monkeypatch.setattr("snugfit.training.session.open_machine", open_machine)
+    monkeypatch.setattr(executor.Executor, "_step", poisoning_step)
+    monkeypatch.setattr(executor, "allocate", lambda *args: allocate(*args).fill_(POISON))
+    return streams
+
+
+def program(fit):
+    model = fit(stack(nn.BatchNorm1d(32), nn.ReLU(inplace=True), nn.Dropout(0.1), depth=8))
+    return [train(model, model(batch(rows))) for rows in (2048, 1531)]
+
+
+@pytest.mark.parametrize("methods", [["offload"], None])
+@pytest.mark.parametrize("budget", ["min", "5MiB"])
+def test_results_hold_in_any_order_that_the_plan_allows(streams, budget, methods):
+    same_when_fitted(program, budget, methods=methods)
+    assert streams.used >= {"to host", "from host"}
+    assert not methods or streams.used >= {"to disk", "from disk"}
+    assert not any(streams.queues.values())
+    assert streams.pinned == 0
+
+
+@pytest.mark.filterwarnings("ignore::snugfit.BudgetWarning")
+@pytest.mark.parametrize("direction", ["store", "load"])
+def test_a_missing_wait_would_be_noticed(streams, monkeypatch, direction):
+    start = getattr(PinnedHost, direction)
+    careless = SimpleNamespace(wait=lambda: None)
+    monkeypatch.setattr(PinnedHost, direction, lambda *args: start(*args) and careless)
+    with pytest.raises(AssertionError, match="not equal"):
+        same_when_fitted(program, methods=["offload"])

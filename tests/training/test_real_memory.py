@@ -1,0 +1,88 @@
+"""The budget against the kernel's own counters, in processes that have done nothing else."""
+
+import gc
+import json
+import threading
+
+import pytest
+import torch
+from kernel_counters import in_a_new_process, linux_only, open_files, status
+from torch import nn
+from twins import stack
+
+import snugfit
+from snugfit.units import MiB
+
+pytestmark = linux_only
+
+JOB = """
+    import json, torch, snugfit
+    from kernel_counters import reset_high_water_mark, status
+    from torch import nn
+
+    def model():
+        def block(stride):
+            return nn.Conv2d(24, 24, 3, stride, 1), nn.BatchNorm2d(24), nn.SiLU(), nn.Dropout(0.1)
+        up = nn.ConvTranspose2d(24, 24, 2, 2)
+        return nn.Sequential(*block(1), *block(1), *block(2), up, *block(1), *block(1), *block(2))
+
+    toy = snugfit.fit(model(), "min")  # loads the libraries
+    toy(torch.randn(1, 24, 64, 64)).sum().backward()
+    snugfit.release(toy)
+    before = status("VmRSS")
+    reset_high_water_mark()
+    net = snugfit.fit(model(), {budget!r}, methods={methods!r})
+    for _ in range(2):
+        net(torch.randn(4, 24, 256, 256)).sum().backward()
+    print(json.dumps([status("VmHWM") - before, vars(snugfit.report(net))]))
+"""
+LIBRARIES = 24 * MiB  # for code that the larger sizes page in, and for Python's objects
+
+
+def run(budget, methods=None, **environment):
+    done = in_a_new_process(JOB.format(budget=budget, methods=methods), **environment)
+    return *json.loads(done.stdout), done.stderr
+
+
+@pytest.mark.parametrize("methods", [None, pytest.param("recompute", marks=pytest.mark.slow)])
+def test_resident_memory_stays_within_the_budget(methods):
+    peak, report, stderr = run("200MiB", methods)
+    assert peak <= 200 * MiB + LIBRARIES < report["plain_peak"] / 2
+    assert report["measured_peak"] == pytest.approx(peak, rel=0.2)
+    assert not stderr
+
+
+@pytest.mark.slow
+def test_the_least_budget_is_real():
+    peak, report, _ = run("min")
+    assert peak <= report["budget"] + LIBRARIES
+
+
+@pytest.mark.slow
+def test_with_no_compiler_it_warns_once_and_keeps_the_budget(tmp_path):
+    peak, _, stderr = run("200MiB", CXX="no-such-compiler", TORCH_HOME=str(tmp_path))
+    assert peak <= 200 * MiB + LIBRARIES
+    assert stderr.count("Warning:") == stderr.count("install g++") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_memory_threads_and_files_stay_flat_over_200_steps():
+    model = stack(nn.LayerNorm(32), nn.Dropout(0.1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    snugfit.fit(model, "3MiB", optimizer=optimizer, methods="offload")
+    loader = torch.utils.data.DataLoader(torch.randn(20, 2048, 32), None, num_workers=2)
+    seen = []
+    for _ in range(10):
+        for x in loader:
+            optimizer.zero_grad()
+            model(x).var().backward()
+            optimizer.step()
+        for thread in threading.enumerate():  # the loader's own, which end in their own time
+            if thread.name == "QueueFeederThread":
+                thread.join()
+        gc.collect()
+        seen.append((status("VmRSS"), threading.active_count(), len(open_files())))
+    assert snugfit.report(model).bytes_offloaded
+    assert seen[-1][0] - seen[1][0] < 8 * MiB
+    assert seen[-1][1:] == seen[1][1:]
