@@ -56,11 +56,11 @@ def fits() -> None:
 
 def shapes() -> None:
     """Each of 200 lengths runs twice: new, and then known."""
-    model, tight = snugfit.fit(GPT2(), "1.25GiB"), []
-    lengths = random.Random(0).sample(range(56, 256), 200)
+    model, tight = snugfit.fit(GPT2(), "1.45GiB"), []
+    lengths = random.Random(0).sample(range(100, 300), 200)
     new, known = [], []
     for length in lengths:
-        job = Job(model, (torch.randint(50257, (2, length)),))
+        job = Job(model, (torch.randint(50257, (1, length)),))
         new.append(timed(job.step))
         known.append(timed(job.step))
         report = snugfit.report(model)

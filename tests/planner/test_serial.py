@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from graphs import device, training_graph
 
-from snugfit.planner import least_plan
-from snugfit.planner.serial import from_json, to_json
+from snugfit.planner import from_json, least_plan, to_json
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from snugfit.capture import estimates
+from snugfit.capture.miniature import Miniature
 from snugfit.capture.operators import describe, leaves, mapped, written
 from snugfit.capture.tensors import Layout, is_ordinary, storage_key, storage_of
 
@@ -30,10 +31,13 @@ class Argument(NamedTuple):
     position: int  # among the tensor arguments
 
 
+Results = list[Fresh | Argument | None]
+
+
 @dataclass(slots=True)
 class Prediction:
     key: int  # equal for calls that cost the same
-    results: list[Fresh | Argument | None]
+    results: Results
     nesting: Any  # the results as the op returns them, with indices in place of tensors
     flops: int
     traffic: int
@@ -72,9 +76,9 @@ def _signature(item: Any) -> Any:
 
 @lru_cache(_REMEMBERED)
 def _predicted(op: OpOverload, call: Any, dtype: torch.dtype, grad: bool) -> Prediction | None:
-    args, keywords = mapped(lambda scalar: scalar.value, _Scalar, call)
+    args = _plain(call[0])
     try:
-        results, nesting = _run_fake(op, args, dict(keywords))
+        results, nesting = _results(op, call, dtype)
     except Exception:
         # The real kernel will run at once instead, and raise its own error if there is one.
         return None
@@ -95,10 +99,31 @@ def _predicted(op: OpOverload, call: Any, dtype: torch.dtype, grad: bool) -> Pre
     )
 
 
-def _run_fake(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[Fresh | Argument | None], Any]:
+def _plain(nest: Any) -> Any:
+    return mapped(lambda scalar: scalar.value, _Scalar, nest)
+
+
+def _results(op: OpOverload, call: Any, dtype: torch.dtype) -> tuple[Results, Any]:
+    if not (shared := Miniature.of(op, call)):
+        return _run_fake(op, call)
+    miniature, small_call = shared
+
+    def grown(small: Fresh) -> Fresh:
+        layout = miniature.grown(small.layout)
+        return Fresh(layout, layout.span)
+
+    results, nesting = _run_miniature(op, small_call, dtype)
+    return list(mapped(grown, Fresh, results)), nesting
+
+
+@lru_cache(_REMEMBERED)
+def _run_miniature(op: OpOverload, call: Any, dtype: torch.dtype) -> tuple[Results, Any]:
+    return _run_fake(op, call)
+
+
+def _run_fake(op: OpOverload, call: Any) -> tuple[Results, Any]:
     mode, inputs = _fake_mode(), []
+    args, keywords = _plain(call)
 
     def fake(layout: Layout) -> Tensor:
         meta = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
@@ -107,7 +132,7 @@ def _run_fake(
 
     with torch.inference_mode(False), torch.no_grad(), _quiet():
         args = mapped(fake, Layout, args)
-        kwargs = {name: mapped(fake, Layout, item) for name, item in kwargs.items()}
+        kwargs = {name: mapped(fake, Layout, item) for name, item in keywords}
         changed = written(describe(op, "cpu"), args, kwargs)
         before = [Layout.of(tensor) for tensor in changed]
         with mode:
@@ -117,7 +142,7 @@ def _run_fake(
     if returned is None and not changed:
         raise ValueError("it is called only to check its data")
 
-    results: list[Fresh | Argument | None] = []
+    results: Results = []
     storages = {storage_key(tensor) for tensor in inputs}
     for result in leaves(returned):
         if result is None:

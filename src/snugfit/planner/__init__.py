@@ -4,13 +4,16 @@ from snugfit.planner.checker import PlanError, check
 from snugfit.planner.headroom import with_headroom
 from snugfit.planner.plan import Plan
 from snugfit.planner.search import bottleneck, least_plan, plan_within
+from snugfit.planner.serial import from_json, to_json
 
 __all__ = [
     "Plan",
     "PlanError",
     "bottleneck",
     "check",
+    "from_json",
     "least_plan",
     "plan_within",
+    "to_json",
     "with_headroom",
 ]
