@@ -39,6 +39,11 @@ def calls(rng):
     yield aten.addmm.default, (x(d), x(b, c), x(c, d))
     yield aten._softmax.default, (x(), 2, False)
     yield aten.native_layer_norm.default, (x(), [c, d], x(c, d), None, 1e-5)
+    yield aten.xlogy.Tensor, (x(), x(c, d))
+    yield aten.native_batch_norm.default, (x(a + 1, b, c), None, None, None, None, True, 0.1, 1e-5)
+    images = torch.randn(a, c, d, 2 * b).permute(0, 3, 1, 2)
+    yield aten.native_group_norm.default, (images, None, None, a, 2 * b, c * d, 2, 1e-5)
+    yield aten.channel_shuffle.default, (images, 2)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -50,9 +55,9 @@ def test_results_have_the_predicted_layouts(seed):
             assert fresh.nbytes == real.untyped_storage().nbytes()
 
 
-def test_a_new_size_needs_no_new_fake_run(monkeypatch):
+def test_a_new_size_needs_no_new_run(monkeypatch):
     prediction.predict(aten.mm.default, (torch.ones(50, 8), torch.ones(8, 9)), {})
-    monkeypatch.setattr(prediction, "_run_fake", None)
+    monkeypatch.setattr(prediction, "_run", None)
     (fresh,) = prediction.predict(aten.mm.default, (torch.ones(61, 8), torch.ones(8, 9)), {}).fresh
     assert (fresh.layout.shape, fresh.layout.stride) == ((61, 9), (9, 1))
 

@@ -8,7 +8,6 @@ from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import pytest
-import torch
 from torch import nn
 from twins import batch, same_when_fitted, stack, train
 

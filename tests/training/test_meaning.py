@@ -358,6 +358,17 @@ def interpolation_rounds_as_in_eager(fit):
 
 
 @program
+def norms_of_permuted_tensors(fit):
+    def run(net, x):
+        sequences = net.first(x).view(16, 128, 32).mT
+        images = net.batch_norm(sequences).view(16, 32, 8, 16)
+        images = net.group_norm(images.contiguous(memory_format=torch.channels_last))
+        return images.sum((2, 3)) + images.is_contiguous()
+
+    return twice(fit(around(run, batch_norm=nn.BatchNorm1d(32), group_norm=nn.GroupNorm(4, 32))))
+
+
+@program
 def complex_numbers(fit):
     def run(net, x):
         spectrum = torch.fft.rfft(net.first(x))

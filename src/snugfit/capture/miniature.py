@@ -20,6 +20,8 @@ _COPY_SIZES = {
     *("_log_softmax_backward_data", "nll_loss_forward", "nll_loss_backward", "bernoulli_"),
     *("native_layer_norm", "native_layer_norm_backward", "native_dropout", "empty_like"),
     *("native_batch_norm", "native_batch_norm_backward", "zeros_like", "ones_like"),
+    *("_native_batch_norm_legit", "_batch_norm_with_update", "nll_loss2d_forward"),
+    *("log_sigmoid_forward", "floor_divide"),
 }
 
 
@@ -42,7 +44,7 @@ class Miniature:
                 miniature._shape(item) if argument.name == "normalized_shape" else item
                 for argument, item in zip(op._schema.arguments, args, strict=False)
             )
-        except KeyError:  # a stride that is no product of sizes, as in a slice
+        except KeyError:  # elements overlap, or an axis of one has a stride of its own
             return None
         return miniature, (args, keywords)
 
@@ -53,8 +55,11 @@ class Miniature:
         strides, large, small = {0: 0, 1: 1}, 1, 1
         for stride, size in sorted(zip(layout.stride, layout.shape, strict=True)):
             if stride and size > 1:
-                if stride != large:
+                if stride < large:
                     raise KeyError(stride)
+                if stride > large:  # a slice: only the gap matters, since results have none
+                    large, small = stride, small + 1
+                    strides[large] = small
                 large, small = large * size, small * self._primes[size]
                 strides[large] = small
         stride = tuple([strides[stride] for stride in layout.stride])

@@ -1,8 +1,8 @@
 """The layouts of a kernel's results, worked out with fake tensors and remembered."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -10,14 +10,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from snugfit.capture import estimates
+from snugfit.capture import estimates, settings
 from snugfit.capture.miniature import Miniature
 from snugfit.capture.operators import describe, leaves, mapped, written
-from snugfit.capture.tensors import Layout, is_ordinary, storage_key, storage_of
+from snugfit.capture.tensors import Layout, is_ordinary, new_storage, storage_key, storage_of
 
 _REMEMBERED = 8192  # calls
+_TINY = 4096  # elements
+# On a CPU these keep their input's memory format, and torch predicts that they do not.
+_KEEP_CHANNELS_LAST = {
+    "native_group_norm",
+    "channel_shuffle",
+    "reflection_pad3d",
+    "replication_pad3d",
+}
 
 
 class Fresh(NamedTuple):
@@ -85,6 +94,8 @@ def _predicted(op: OpOverload, call: Any, dtype: torch.dtype, grad: bool) -> Pre
     name = describe(op, "cpu").name
     if name == "mkldnn_rnn_layer" and grad:
         results[3] = _rnn_workspace(args[0], hidden=args[10])
+    if name in _KEEP_CHANNELS_LAST and args[0].device.type == "cpu":
+        results[0] = _in_format_of(args[0], results[0])
     made = [result.layout for result in results if isinstance(result, Fresh)]
     read = [item for item in leaves(args) if isinstance(item, Layout)]
     # Numbers such as a temperature or a learning rate change no cost.
@@ -118,21 +129,34 @@ def _results(op: OpOverload, call: Any, dtype: torch.dtype) -> tuple[Results, An
 
 @lru_cache(_REMEMBERED)
 def _run_miniature(op: OpOverload, call: Any, dtype: torch.dtype) -> tuple[Results, Any]:
+    """The real kernel if it can be, since fake ones get the strides of some results wrong."""
+    largest = max((t.numel for t in leaves(call) if isinstance(t, Layout)), default=0)
+    if largest <= _TINY and not describe(op, "cpu").random:
+        with suppress(RuntimeError), settings.bare():  # a division by zero, say
+            return _run(op, call, _zeros, nullcontext())
     return _run_fake(op, call)
 
 
-def _run_fake(op: OpOverload, call: Any) -> tuple[Results, Any]:
-    mode, inputs = _fake_mode(), []
-    args, keywords = _plain(call)
+def _zeros(layout: Layout) -> Tensor:
+    return layout.on(new_storage(layout.span, layout.device).fill_(0))
 
+
+def _run_fake(op: OpOverload, call: Any) -> tuple[Results, Any]:
     def fake(layout: Layout) -> Tensor:
         meta = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
-        inputs.append(FakeTensor(mode, meta, layout.device))
-        return inputs[-1]
+        return FakeTensor(_fake_mode(), meta, layout.device)
 
-    with torch.inference_mode(False), torch.no_grad(), _quiet():
-        args = mapped(fake, Layout, args)
-        kwargs = {name: mapped(fake, Layout, item) for name, item in keywords}
+    with _quiet():
+        return _run(op, call, fake, _fake_mode())
+
+
+def _run(
+    op: OpOverload, call: Any, make: Callable[[Layout], Tensor], mode: AbstractContextManager[Any]
+) -> tuple[Results, Any]:
+    with torch.inference_mode(False), torch.no_grad():
+        args, keywords = mapped(make, Layout, _plain(call))
+        kwargs = dict(keywords)
+        inputs = [item for item in leaves([args, *kwargs.values()]) if isinstance(item, Tensor)]
         changed = written(describe(op, "cpu"), args, kwargs)
         before = [Layout.of(tensor) for tensor in changed]
         with mode:
@@ -165,6 +189,14 @@ def _renest(nest: Any, items: list[Any] | None, indices: Iterator[int] | None = 
 
 def observed(result: Tensor) -> Fresh | None:
     return Fresh(Layout.of(result), storage_of(result).nbytes()) if is_ordinary(result) else None
+
+
+def _in_format_of(source: Layout, result: Any) -> Fresh:
+    meta = torch.empty_strided(source.shape, source.stride, device="meta")
+    like = torch.empty(
+        result.layout.shape, device="meta", memory_format=suggest_memory_format(meta)
+    )
+    return Fresh(result.layout._replace(stride=like.stride()), result.nbytes)
 
 
 def _rnn_workspace(sequence: Layout, hidden: int) -> Fresh:
