@@ -199,7 +199,7 @@ def test_a_full_disk_is_named_and_planned_around(tmp_path):
 
     def fault(step):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
-        with pytest.raises(SpillError, match="disk is full.*spill_dir"):
+        with pytest.raises(SpillError, match=r"disk is full.*spill_dir"):
             step()
 
     try:
@@ -264,8 +264,9 @@ def test_models_train_in_threads_of_their_own():
 @pytest.mark.parametrize(
     "files",
     [
-        {"proc/self/cgroup": "0::/job/step\n", "job/memory.max": "5000", "job/memory.current": "3000",
-         "job/memory.stat": "anon 1\ninactive_file 1000\n", "job/step/memory.max": "max"},
+        {"proc/self/cgroup": "0::/job/step\n", "job/memory.max": "5000",
+         "job/memory.current": "3000", "job/memory.stat": "anon 1\ninactive_file 1000\n",
+         "job/step/memory.max": "max"},
         {"proc/self/cgroup": "0::/outside\n", "memory.high": "4000", "memory.current": "1000"},
         {"proc/self/cgroup": "5:cpu:/\n4:memory:/a\n", "memory/a/memory.limit_in_bytes": "3500",
          "memory/a/memory.usage_in_bytes": "500"},

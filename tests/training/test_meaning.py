@@ -440,4 +440,4 @@ def test_at_the_least_budget(program, way):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_with_room_to_spare(program):
     report = same_when_fitted(program, "1GiB")
-    assert not (report.bytes_offloaded or report.ops_recomputed)
+    assert report.bytes_offloaded == report.ops_recomputed == 0

@@ -62,8 +62,8 @@ class Miniature:
                     strides[large] = small
                 large, small = large * size, small * self._primes[size]
                 strides[large] = small
-        stride = tuple([strides[stride] for stride in layout.stride])
-        return layout._replace(shape=self._shape(layout.shape), stride=stride)
+        shrunk = tuple([strides[stride] for stride in layout.stride])
+        return layout._replace(shape=self._shape(layout.shape), stride=shrunk)
 
     def grown(self, layout: Layout) -> Layout:
         shape, stride = (tuple(map(self._grown, part)) for part in (layout.shape, layout.stride))

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from snugfit.capture import estimates, settings
 from snugfit.capture.miniature import Miniature
 from snugfit.capture.operators import describe, leaves, mapped, written
-from snugfit.capture.tensors import Layout, is_ordinary, new_storage, storage_key, storage_of
+from snugfit.capture.tensors import Layout, is_ordinary, storage_key, storage_of
 
 _REMEMBERED = 8192  # calls
 _TINY = 4096  # elements
@@ -138,7 +138,7 @@ def _run_miniature(op: OpOverload, call: Any, dtype: torch.dtype) -> tuple[Resul
 
 
 def _zeros(layout: Layout) -> Tensor:
-    return layout.on(new_storage(layout.span, layout.device).fill_(0))
+    return layout.on(storage_of(torch.zeros(layout.span, dtype=torch.uint8, device=layout.device)))
 
 
 def _run_fake(op: OpOverload, call: Any) -> tuple[Results, Any]:
