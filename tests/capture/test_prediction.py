@@ -55,6 +55,13 @@ def test_results_have_the_predicted_layouts(seed):
             assert fresh.nbytes == real.untyped_storage().nbytes()
 
 
+def test_flash_attention_is_predicted_with_the_numbers_that_it_returns():
+    x = Layout(torch.bfloat16, (2, 4, 128, 64), (32768, 8192, 64, 1), 0, torch.device("cuda", 0))
+    predicted = prediction.predict(aten._scaled_dot_product_flash_attention.default, (x, x, x), {})
+    output, _, _, _, *lengths = predicted.nested(predicted.results)[:6]
+    assert (output.layout, lengths) == (x, [128, 128])
+
+
 def test_a_new_size_needs_no_new_run(monkeypatch):
     prediction.predict(aten.mm.default, (torch.ones(50, 8), torch.ones(8, 9)), {})
     monkeypatch.setattr(prediction, "_run", None)

@@ -56,6 +56,18 @@ def test_convolutions_and_running_statistics(way, autocast):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_attention_with_dropout(way, dtype):
+    def program(fit):
+        layers = (nn.TransformerEncoderLayer(256, 4, 512, batch_first=True) for _ in range(6))
+        model = fit(nn.Sequential(*layers).to("cuda", dtype))
+        # Over longer sequences, plain PyTorch's own gradients differ from run to run.
+        return train(model, torch.randn(256, 64, 256, device="cuda", dtype=dtype))
+
+    same_when_fitted(program, **WAYS[way])
+
+
+@pytest.mark.parametrize("way", WAYS)
 def test_reserved_memory_stays_within_the_budget(way):
     train(wide(), rows())  # cuBLAS takes its workspace once
     torch.cuda.empty_cache()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,11 @@ class Argument(NamedTuple):
     position: int  # among the tensor arguments
 
 
+class _Place(NamedTuple):
+    position: int  # among the results
+    constant: Any
+
+
 Results = list[Fresh | Argument | None]
 
 
@@ -47,7 +53,7 @@ Results = list[Fresh | Argument | None]
 class Prediction:
     key: int  # equal for calls that cost the same
     results: Results
-    nesting: Any  # the results as the op returns them, with indices in place of tensors
+    nesting: Any  # the results as the op returns them, with a `_Place` for each
     flops: int
     traffic: int
     workspace: int
@@ -57,7 +63,9 @@ class Prediction:
         return [result for result in self.results if isinstance(result, Fresh)]
 
     def nested(self, results: list[Any]) -> Any:
-        return _renest(self.nesting, results)
+        return _renest(
+            self.nesting, lambda at: results[at.position] if at.constant is None else at.constant
+        )
 
 
 def predict(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prediction | None:
@@ -163,13 +171,13 @@ def _run(
             returned = op(*args, **kwargs)
     if before != [Layout.of(tensor) for tensor in changed]:
         raise ValueError("it resizes an argument")
-    if returned is None and not changed:
-        raise ValueError("it is called only to check its data")
+    if not changed and not any(isinstance(result, Tensor) for result in leaves(returned)):
+        raise ValueError("it is called only to look at its data")
 
     results: Results = []
     storages = {storage_key(tensor) for tensor in inputs}
     for result in leaves(returned):
-        if result is None:
+        if not isinstance(result, Tensor):
             results.append(None)
         elif any(result is tensor for tensor in changed):
             results.append(Argument(next(i for i, t in enumerate(inputs) if t is result)))
@@ -177,14 +185,20 @@ def _run(
             raise ValueError("it returns a view or a sparse tensor")
         else:
             results.append(Fresh(Layout.of(result), Layout.of(result).span))
-    indices = iter(range(len(results)))
-    return results, _renest(returned, None, indices)
+    # Beside its tensors an op may return plain numbers, as flash attention does its lengths.
+    indices = count()
+    return results, _renest(returned, lambda item: _Place(next(indices), _unless_tensor(item)))
 
 
-def _renest(nest: Any, items: list[Any] | None, indices: Iterator[int] | None = None) -> Any:
+def _unless_tensor(item: Any) -> Any:
+    return None if isinstance(item, Tensor) else item
+
+
+def _renest(nest: Any, function: Callable[[Any], Any]) -> Any:
+    """Unlike `mapped`, this keeps lists as lists."""
     if type(nest) in (list, tuple):
-        return type(nest)([_renest(item, items, indices) for item in nest])
-    return items[nest] if items is not None else next(indices)  # type: ignore[arg-type]
+        return type(nest)([_renest(item, function) for item in nest])
+    return function(nest)
 
 
 def observed(result: Tensor) -> Fresh | None:

@@ -44,7 +44,7 @@ class Value:
 
     @property
     def device(self) -> Any:
-        return self.layout.device
+        return (self.actual or self.layout).device
 
     @property
     def outdated(self) -> bool:

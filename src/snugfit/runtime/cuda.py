@@ -64,11 +64,12 @@ class CudaMeter(Meter):
     """Leaves torch's peak statistics alone: they are the user's."""
 
     margin_share = 1 / 16
+    least_margin = 96 * MiB  # cuBLAS keeps up to 32 MiB for each pass, and pages are 20 MiB
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._total = torch.cuda.get_device_properties(device).total_memory
-        self._start = self._op_start = 0
+        self._start = self._ceiling = self._op_start = self._op_room = 0
         self._users_fraction: float | None = None
         if not any(
             name in os.environ for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -85,12 +86,13 @@ class CudaMeter(Meter):
     def open(self, allowance: int) -> None:
         """At its cap, torch's allocator frees what it has cached, and cuDNN takes less."""
         self._start = self.live()
-        ceiling = self._start + allowance
+        # With no room at all, a budget that is too small would fail before it could be explained.
+        ceiling = self._ceiling = self._start + max(allowance, self.least_margin)
         if self._statistic("reserved_bytes", "current") > ceiling:
             torch.cuda.empty_cache()
         if self._users_fraction is None:
             self._users_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
-        fraction = min(self._users_fraction, max(0, ceiling) / self._total)
+        fraction = min(self._users_fraction, ceiling / self._total)
         torch.cuda.set_per_process_memory_fraction(fraction, self._device)
 
     def close(self) -> int:
@@ -101,10 +103,11 @@ class CudaMeter(Meter):
 
     def watch_op(self) -> None:
         self._op_start = self._statistic("allocated_bytes", "allocated")
+        self._op_room = self._ceiling - self.live()
 
     def peak_of_op(self) -> int:
-        """An upper bound: everything that it allocated."""
-        return self._statistic("allocated_bytes", "allocated") - self._op_start
+        """An upper bound: everything that it allocated, or all the room that there was."""
+        return min(self._statistic("allocated_bytes", "allocated") - self._op_start, self._op_room)
 
     def release(self) -> None:
         self.close()

@@ -6,11 +6,13 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from snugfit.runtime import arena, system
+from snugfit.units import KiB
 
 
 class Meter(ABC):
     sees_workspace = True  # whether `peak_of_op` includes memory that an op has freed again
     margin_share = 1 / 32  # of a budget, for alignment, fragmentation and staging buffers
+    least_margin = 16 * KiB  # on top of that, for scalars and for rounding small blocks up
 
     @abstractmethod
     def live(self) -> int:

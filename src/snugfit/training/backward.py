@@ -53,7 +53,9 @@ class Follower:
             leaves = number == len(nodes) or any(
                 isinstance(flow.target, Elsewhere) for flow in derivative.flows
             )
-            if leaves or self._driver.costs.wants(derivative.key):
+            # Ctrl-C is raised in the first Python after a kernel. Without a hook, that would be
+            # the `__del__` of a saved tensor, where it would be lost.
+            if leaves or derivative.saves or self._driver.costs.wants(derivative.key):
                 node.register_hook(partial(self._after, derivative, leaves))
 
     def _before(self, node: Derivative, gradients: Gradients) -> None:

@@ -8,11 +8,11 @@ from snugfit.cost import Device
 from snugfit.graph import Graph
 from snugfit.planner import Plan, least_plan, plan_within
 from snugfit.runtime.machine import Machine
+from snugfit.runtime.meters import Meter
 from snugfit.training.options import Options
-from snugfit.units import KiB, MiB
+from snugfit.units import MiB
 
 _AUTO_HEADROOM, _LEAST_HEADROOM = 0.1, 256 * MiB  # for the loss, the data and the libraries
-_LEAST_MARGIN = 16 * KiB  # for scalars, and for rounding small blocks up
 _EFFORT = 0.02  # of the time of the ops that are planned
 _MOST_EFFORT = 3.0  # seconds
 _REMEMBERED_OPS = 20_000
@@ -21,8 +21,9 @@ _REMEMBERED_OPS = 20_000
 class Planning:
     """With no budget, it gives each step the least that it can run in."""
 
-    def __init__(self, budget: int | None, methods: Collection[str], margin_share: float) -> None:
-        self.limit, self.methods, self._margin_share = budget, methods, margin_share
+    def __init__(self, budget: int | None, methods: Collection[str], meter: Meter) -> None:
+        self.limit, self.methods = budget, methods
+        self._margin_share, self._least_margin = meter.margin_share, meter.least_margin
         self._least = 0  # the most that any plan of this step has needed
         self._last_least = 0
         self._plans: OrderedDict[object, Plan] = OrderedDict()
@@ -36,10 +37,10 @@ class Planning:
         """What a plan may fill."""
         if self.limit is None:
             return self._least
-        return int(self.limit * (1 - self._margin_share)) - _LEAST_MARGIN
+        return int(self.limit * (1 - self._margin_share)) - self._least_margin
 
     def budget_for(self, capacity: int) -> int:
-        return math.ceil((capacity + _LEAST_MARGIN + 1) / (1 - self._margin_share))
+        return math.ceil((capacity + self._least_margin + 1) / (1 - self._margin_share))
 
     def end_step(self) -> None:
         self._least, self._last_least = 0, self._least or self._last_least
@@ -83,9 +84,7 @@ def planning_for(options: Options, machine: Machine, already_taken: int) -> Plan
         free = machine.available()
         headroom = min(free // 2, max(_LEAST_HEADROOM, int(free * _AUTO_HEADROOM)))
         budget = max(1, already_taken + free - headroom)
-    return Planning(
-        None if budget == "min" else budget, options.methods, machine.meter.margin_share
-    )
+    return Planning(None if budget == "min" else budget, options.methods, machine.meter)
 
 
 def _effort(graph: Graph, device: Device) -> float:
