@@ -12,6 +12,7 @@ import pytest
 import torch
 from kernel_counters import linux_only, open_files
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from twins import WAYS, Net, assert_same, batch, same_when_fitted, stack, state_of, train
 
 import snugfit
@@ -174,6 +175,14 @@ def survives(fault, **options):
     return same_when_fitted(program, **options)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A job that a shell has put in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("after", [0, 5, 39, 52, 70])
 def test_the_next_step_runs_after_ctrl_c(monkeypatch, after):
     calls, run = count(), Kernel.run
@@ -189,6 +198,41 @@ def test_the_next_step_runs_after_ctrl_c(monkeypatch, after):
 
     monkeypatch.setattr(Kernel, "run", interrupted)
     survives(fault, disk_budget="3MiB")
+
+
+@pytest.mark.parametrize("manager", [TorchDispatchMode, torch.no_grad, torch.inference_mode])
+def test_ctrl_c_does_not_leave_a_mode_on(manager):
+    leave = manager.__exit__
+
+    def fault(step):
+        with pytest.MonkeyPatch.context() as patch:
+
+            def interrupted(*args):
+                patch.undo()
+                signal.raise_signal(signal.SIGINT)
+                return leave(*args)
+
+            patch.setattr(manager, "__exit__", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                step()
+        assert torch.is_grad_enabled()
+        assert not _get_current_dispatch_mode()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    survives(fault)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_an_op():
+    presses = []
+
+    def stuck(net, x):
+        for press in range(5):
+            presses.append(press)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        snugfit.fit(Net(stuck, body=stack()), "min")(batch())
+    assert presses == [0, 1]
 
 
 @linux_only

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snugfit.capture import barriers, engine, settings
+from snugfit.capture import barriers, engine, interrupts, settings
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.operators import (
     Operator,
@@ -85,6 +85,7 @@ class Recorder(TorchDispatchMode):
         self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        interrupts.deliver()
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass turns it into ops on ordinary tensors
         operator = describe(op, self._tape.device.type) if isinstance(op, OpOverload) else None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.capture import engine
+from snugfit.capture import engine, interrupts
 from snugfit.capture.derivatives import Derivative, Elsewhere
 from snugfit.capture.program import Outlook
 from snugfit.capture.rehearsal import Node
@@ -58,6 +58,7 @@ class Follower:
             if leaves or derivative.saves or self._driver.costs.wants(derivative.key):
                 node.register_hook(partial(self._after, derivative, leaves))
 
+    @interrupts.held()
     def _before(self, node: Derivative, gradients: Gradients) -> None:
         if self._saver.recording:
             return

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from snugfit.capture import settings
+from snugfit.capture import interrupts, settings
 from snugfit.capture.kernel import Kernel, changed_in_place
 from snugfit.capture.program import Outlook, Program, Standing, build
 from snugfit.capture.tape import Demand, Tape
@@ -135,6 +135,7 @@ class Driver:
         self.machine.meter.before_op(growth)
         with settings.bare():
             for kernel in pending:
+                interrupts.deliver()
                 self._run(kernel)
         self._hand_over(demand)
         return True
@@ -150,6 +151,7 @@ class Driver:
 
     def _before(self, index: int) -> None:
         assert self.executor
+        interrupts.deliver()
         plan = self.executor.plan
         op = plan.graph.ops[index]
         self.progress.show(self.executor.cursor, len(plan.steps))

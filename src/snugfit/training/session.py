@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from snugfit.capture import barriers, engine, settings
+from snugfit.capture import barriers, engine, interrupts, settings
 from snugfit.capture.call import capture
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.program import Outlook
@@ -134,7 +134,7 @@ class Session:
                 self._meet(Outlook(demand), why, must_run)
             driver.progress.erase()
 
-        with self._working():
+        with interrupts.held(), self._working():
             driver.unplanned = self._plain.held
             tape.begin_call(args, kwargs)
             driver.open_gauge()
@@ -219,7 +219,7 @@ class Session:
     def make_real(self, tensor: Tensor) -> None:
         slot = self._tape.slots.get(storage_key(tensor))
         if slot and slot.deferred and not self.recording:
-            with self._lock, settings.bare(), self._working():
+            with self._lock, interrupts.held(), settings.bare(), self._working():
                 self._meet(Outlook(Demand("a stand-in", hand_over=(slot,))), must_run=True)
                 self._driver.stop()
         elif slot:
