@@ -53,7 +53,7 @@ class CudaStreams:
     def link_rate(self) -> float:
         """Bytes a second to the host, from a copy small enough for any budget's margin."""
         device = torch.empty(4 * MiB, dtype=torch.uint8, device=self._device)
-        host = torch.empty(4 * MiB, dtype=torch.uint8, pin_memory=True)
+        host = torch.empty(4 * MiB, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.copy("to host", self.mark(), [(host, device)]).synchronize()
         began = time.perf_counter()
         self.copy("to host", self.mark(), [(host, device)] * 8).synchronize()
