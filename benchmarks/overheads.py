@@ -55,19 +55,20 @@ def fits() -> None:
 
 
 def shapes() -> None:
-    """Each of 200 lengths runs twice: new, and then known."""
+    """200 lengths, of which every fourth runs twice: new, and then known."""
     model, tight = snugfit.fit(GPT2(), "1.45GiB"), []
     lengths = random.Random(0).sample(range(100, 300), 200)
     new, known = [], []
-    for length in lengths:
+    for step, length in enumerate(lengths, 1):
         job = Job(model, (torch.randint(50257, (1, length)),))
-        new.append(timed(job.step))
-        known.append(timed(job.step))
-        report = snugfit.report(model)
+        seconds, report = timed(job.step), snugfit.report(model)
         tight.append(report.plain_peak > report.budget)
+        if step % 4 == 0:
+            new.append(seconds)
+            known.append(timed(job.step))
     print(
-        f"shapes: after the first two, a new length takes {sum(new[2:]) / sum(known[2:]):.3f}x a "
-        f"known one ({median(known):.2f} s); {sum(tight)} of 200 would not have fitted"
+        f"shapes: a new length takes {sum(new) / sum(known):.3f}x a known one "
+        f"({median(known):.2f} s); {sum(tight)} of 200 would not have fitted"
     )
 
 
