@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -23,9 +24,7 @@ MiB = 2**20
 STEPS = 3
 RIVALS = ("plain", "plain, huge pages", "checkpoint", "checkpoint, huge pages", "compile 0.1")
 SMALLER_BUDGETS = {"resnet50": 1536, "gpt2": 2048}  # MiB; below what any rival reaches
-LIBRARY_ALLOWANCE = (
-    128  # MiB that a budget leaves out, so that snugfit's measured peak is no higher
-)
+LIBRARY_ALLOWANCE = 128  # MiB left out of a budget, so that the measured peak is no higher
 RESULTS = Path("build/bench")
 
 
@@ -78,19 +77,16 @@ def measure(name: str, way: str, budget: int | None = None) -> Point:
 
 def compare(name: str) -> tuple[list[Point], bool]:
     """Also returns whether snugfit was faster than each rival, in no more memory."""
-    rivals, ours = [], [measure(name, "snugfit", SMALLER_BUDGETS[name])]
+    rivals, ratios, ours = [], [], [measure(name, "snugfit", SMALLER_BUDGETS[name])]
     for way in RIVALS:
         rivals.append(rival := measure(name, way))
-        if not any(0.9 * rival.mib <= point.mib <= rival.mib for point in ours):
+        # A shared machine's speed drifts, so only runs that are next to each other are compared.
+        if "huge pages" not in way or ours[-1].mib > rival.mib:
             ours.append(measure(name, "snugfit", int(rival.mib) - LIBRARY_ALLOWANCE))
+        ratios.append(ours[-1].seconds / rival.seconds if ours[-1].mib <= rival.mib else inf)
+        print(f"{name}: {ratios[-1]:.2f}x the time of {way}, in {ours[-1].mib:.0f} MiB")
     least = int(min(rival.mib for rival in rivals))
     no_disk = measure(name, "snugfit, no disk", least - LIBRARY_ALLOWANCE)
-
-    ratios = []
-    for rival in rivals:
-        match = max((point for point in ours if point.mib <= rival.mib), key=lambda p: p.mib)
-        ratios.append(match.seconds / rival.seconds)
-        print(f"{name}: {ratios[-1]:.2f}x the time of {rival.way}, in {match.mib:.0f} MiB")
     return [*rivals, *ours, no_disk], max(ratios) < 1
 
 
