@@ -56,16 +56,19 @@ def fits() -> None:
 
 def shapes() -> None:
     """200 lengths, of which every fourth runs twice: new, and then known."""
-    model, tight = snugfit.fit(GPT2(), "1.45GiB"), []
-    lengths = random.Random(0).sample(range(100, 300), 200)
+    model, tight = snugfit.fit(GPT2(), "1.5GiB"), []
+
+    def accumulate(length: int) -> float:
+        # The gradients stay in memory, so that most lengths need a plan that evicts.
+        return timed(lambda: model(torch.randint(50257, (1, length))).backward())
+
     new, known = [], []
-    for step, length in enumerate(lengths, 1):
-        job = Job(model, (torch.randint(50257, (1, length)),))
-        seconds, report = timed(job.step), snugfit.report(model)
+    for step, length in enumerate(random.Random(0).sample(range(250, 450), 200), 1):
+        seconds, report = accumulate(length), snugfit.report(model)
         tight.append(report.plain_peak > report.budget)
         if step % 4 == 0:
             new.append(seconds)
-            known.append(timed(job.step))
+            known.append(accumulate(length))
     print(
         f"shapes: a new length takes {sum(new) / sum(known):.3f}x a known one "
         f"({median(known):.2f} s); {sum(tight)} of 200 would not have fitted"
