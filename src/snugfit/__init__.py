@@ -4,11 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from snugfit.errors import BudgetError, BudgetWarning
+from snugfit.regions import RegionSource
 
 if TYPE_CHECKING:
-    from snugfit.training.api import fit, plan, release, report
+    from snugfit.training.api import fit, plan, register_rule, release, report, write
 
-__all__ = ["BudgetError", "BudgetWarning", "fit", "plan", "release", "report"]
+__all__ = [
+    "BudgetError",
+    "BudgetWarning",
+    "RegionSource",
+    "fit",
+    "plan",
+    "register_rule",
+    "release",
+    "report",
+    "write",
+]
 
 
 def __getattr__(name: str) -> Any:

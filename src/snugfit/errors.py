@@ -37,3 +37,7 @@ class UnsupportedError(NotImplementedError):
 
 class SlowAllocatorWarning(RuntimeWarning):
     """snugfit's CPU allocator could not be built or installed."""
+
+
+class SourceError(RuntimeError):
+    """A box of a lazy input could not be read, or one of an output could not be written."""

@@ -27,7 +27,7 @@ def test_a_plan_saved_in_version_1_still_opens():
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda data: data.update(version=2), "upgrade snugfit"),
+        (lambda data: data.update(version=3), "upgrade snugfit"),
         (lambda data: data.pop("format"), "not a plan"),
         (lambda data: data.pop("graph"), "damaged"),
         (lambda data: data["steps"][0].update(do="fly"), "damaged"),

@@ -17,12 +17,13 @@ READERS = (
 
 
 class Listener(Protocol):
+    def awaits(self, tensor: Tensor) -> bool: ...
     def before_reading(self, tensor: Tensor) -> None: ...
     def before_random_state(self) -> None: ...
 
 
 class _Thread(threading.local):
-    listener: Listener | None = None
+    listeners: tuple[Listener, ...] = ()  # several if one backward pass runs through two models
 
 
 _thread = _Thread()
@@ -32,13 +33,20 @@ _users = 0
 
 
 def recording() -> bool:
-    return _thread.listener is not None
+    return bool(_thread.listeners)
 
 
 def read(tensor: Tensor) -> None:
     """Call this before reading a tensor's memory without an op."""
-    if _thread.listener:
-        _thread.listener.before_reading(tensor)
+    for listener in _thread.listeners:
+        listener.before_reading(tensor)
+
+
+def read_elsewhere(tensor: Tensor, reader: Listener) -> None:
+    """Call this before recording an op on what may be another recording's placeholder."""
+    for listener in _thread.listeners:
+        if listener is not reader and listener.awaits(tensor):
+            listener.before_reading(tensor)
 
 
 @contextmanager
@@ -50,11 +58,11 @@ def guarded(listener: Listener) -> Iterator[None]:
         _users += 1
         if _users == 1:
             _install()
-    _thread.listener = listener
+    _thread.listeners += (listener,)
     try:
         yield
     finally:
-        _thread.listener = None
+        _thread.listeners = _thread.listeners[:-1]
         with _lock:
             _users -= 1
             while _restore and not _users:
@@ -90,6 +98,6 @@ class _GuardedGenerator:
         self.unguarded = generator
 
     def __getattr__(self, name: str) -> Any:
-        if _thread.listener:
-            _thread.listener.before_random_state()
+        for listener in _thread.listeners:
+            listener.before_random_state()
         return getattr(self.unguarded, name)

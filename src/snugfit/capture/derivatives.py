@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -59,6 +59,8 @@ class Derivative:
     made: list[int] = field(default_factory=list)  # bytes
     flows: list[Flow] = field(default_factory=list)
     exposed: dict[int, Seed] = field(default_factory=dict)  # ports that the user can send to
+    is_guessed: bool = False  # its node could not be called on placeholders
+    takeover: Any = None  # if its pass has to be recorded
     spent: bool = False  # no later backward pass is expected to run it
 
     def saved(self) -> list[Saved]:

@@ -1,11 +1,11 @@
 """One recorded call of an operator, which can run later, and run again."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
 
 from snugfit.capture import settings
 from snugfit.capture.operators import Operator, leaves, mapped
@@ -27,13 +27,16 @@ class Change:
     def claim(self) -> UntypedStorage:
         """Takes the memory to write to from the old value."""
         storage = self.old.as_predicted()
-        self.old.storage = cloned(storage) if self.snapshot else None
+        if not self.snapshot:
+            self.old.storage = None
+        elif storage is self.old.storage:
+            self.old.storage = cloned(storage)
         return storage
 
 
 @dataclass(slots=True, eq=False)
 class Kernel:
-    op: OpOverload
+    op: Callable[..., Any]
     operator: Operator
     prediction: Prediction
     args: tuple[Any, ...]  # with a `Ref` for each tensor
@@ -48,6 +51,8 @@ class Kernel:
     changes: list[Change] = field(default_factory=list)
     random_state: Tensor | None = None
     done: bool = False
+    backward: bool = False  # part of a backward pass
+    parts: "list[Kernel] | None" = None  # what its access rule makes of it; empty if it stays whole
 
     @property
     def writes(self) -> list[Value]:

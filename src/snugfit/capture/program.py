@@ -1,12 +1,13 @@
 """Turns what is on a tape into a `Graph`, and remembers what each op and buffer stands for."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from snugfit.capture import gradients
 from snugfit.capture.derivatives import Derivative
+from snugfit.capture.forecast import Forecast
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.tape import Demand, Tape
 from snugfit.capture.values import Slot, Value
@@ -34,6 +35,8 @@ class Outlook:
     backward: Sequence[Derivative] = ()  # in the order that they run
     already_run: int = 0  # how many of those
     keep_graph: bool = False
+    forecast: "Callable[[], Forecast] | None" = None  # of the backward pass, for a tiled plan
+    pinned: frozenset[Value] = frozenset()  # these are to be stored, and never recomputed
 
 
 @dataclass
@@ -50,8 +53,8 @@ class Program:
 def build(
     tape: Tape, outlook: Outlook, standing: Standing, measured: Mapping[int, Measurement]
 ) -> Program:
-    builder = _Builder(tape, measured)
-    builder.add_kernels()
+    builder = Builder(tape, measured)
+    builder.add_kernels(tape.kernels)
     if outlook.demand:
         builder.add_demand(outlook.demand, standing.lingering)
     claimed = builder.add_backward(outlook, standing.optimizer_workspace)
@@ -59,7 +62,7 @@ def build(
     return builder.finish(standing.state)
 
 
-class _Builder:
+class Builder:
     def __init__(self, tape: Tape, measured: Mapping[int, Measurement]) -> None:
         self.tape, self.measured = tape, measured
         self.program = Program(kernels=list(tape.kernels))
@@ -96,16 +99,17 @@ class _Builder:
     def is_available(self, value: Value) -> bool:
         if value.external:
             return not value.outdated
-        return value.storage is not None or bool(value.copy) or value in self.makeable
+        is_kept = value.storage is not None or value.copy or value.blocks is not None
+        return bool(is_kept) or value in self.makeable
 
     def cost(self, key: int, workspace: int) -> tuple[float | None, int]:
         seconds, measured = self.measured.get(key, (None, None))
         return seconds, workspace if measured is None else measured
 
-    def add_kernels(self) -> None:
-        pending = self.tape.pending()
+    def add_kernels(self, kernels: list[Kernel]) -> None:
+        pending = (kernel for kernel in kernels if not kernel.done)
         changing = {c.old.key for kernel in pending for c in kernel.changes if c.old.external}
-        for kernel in self.tape.kernels:
+        for kernel in kernels:
             prediction = kernel.prediction
             replayable = kernel.replayable and all(map(self.is_available, kernel.reads))
             reads = tuple(dict.fromkeys(map(self.number, kernel.reads)))
@@ -115,7 +119,7 @@ class _Builder:
             writes = kernel.writes
             if replayable or not kernel.done:
                 self.makeable.update(writes)
-            copies = sum(change.old.nbytes for change in kernel.changes if change.snapshot)
+            copies = sum(c.old.nbytes for c in kernel.changes if c.snapshot and c.old.external)
             self.snapshots += copies
             seconds, workspace = self.cost(prediction.key, prediction.workspace)
             self.owners.setdefault(kernel.sequence, len(self.ops))

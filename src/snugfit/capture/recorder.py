@@ -26,7 +26,7 @@ from snugfit.capture.operators import (
     written,
 )
 from snugfit.capture.prediction import Argument, Fresh, Prediction, observed, predict
-from snugfit.capture.sites import Sites
+from snugfit.capture.sites import Locator
 from snugfit.capture.tape import SMALL, Demand, Tape
 from snugfit.capture.tensors import Layout, cloned, is_ordinary, storage_key
 from snugfit.capture.values import Ref, Value
@@ -42,13 +42,14 @@ class Recorder(TorchDispatchMode):
     def __init__(
         self,
         tape: Tape,
-        sites: Sites,
+        sites: Locator,
         catch_up: Callable[[Demand], None],
         pack: Callable[[Tensor], Any],
+        backward: bool = False,
     ) -> None:
         super().__init__()
         self._tape, self._sites, self._catch_up, self._pack = tape, sites, catch_up, pack
-        self._busy = False
+        self._busy, self._backward = False, backward
         self.first_sequence = engine.next_sequence()
         self.origins: dict[int, Site] = {}  # of autograd nodes, by sequence number
         self.foreign: set[int] = set()  # nodes whose saved tensors the model itself packs
@@ -61,6 +62,10 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         with torch.compiler.set_stance("force_eager"), barriers.guarded(self), self:
             yield
+
+    def awaits(self, tensor: Tensor) -> bool:
+        """Whether it is a placeholder, or has a recorded change to come."""
+        return is_ordinary(tensor) and not self._tape.is_ready(tensor)
 
     def before_reading(self, tensor: Tensor) -> None:
         if not self._busy:
@@ -198,6 +203,7 @@ class Recorder(TorchDispatchMode):
         return Kernel(
             *(op, operator, prediction, refs, keywords, list(reads), site, settings.current()),
             *(operator.replayable, generator, sequence),
+            backward=self._backward,
         )
 
     def _run_directly(

@@ -104,7 +104,7 @@ class Rehearsal(TorchDispatchMode):
         self._temporaries = {}
         results = self._call(node, arrived)
         if results is None:
-            results = self._guess(node, arrived)
+            results, derivative.is_guessed = self._guess(node, arrived), True
         made: dict[int, int] = {}
         ports = {storage_key(gradient): port for port, gradient in arrived.items()}
         for (next_node, port), result in zip(edges, results, strict=True):
@@ -181,6 +181,11 @@ class Rehearsal(TorchDispatchMode):
                 notes[_NOTE] = Derivative(name, sequence, site, key=hash(name))
                 heapq.heappush(self._queue, ((-sequence, id(notes)), node))
         return notes[_NOTE]  # type: ignore[no-any-return]
+
+
+def derivative_of(node: Node) -> Derivative | None:
+    note = node.metadata.get(_NOTE)
+    return note if isinstance(note, Derivative) else None
 
 
 def _dense(like: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import sys
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
+from typing import Protocol
 
 import torch
 
@@ -14,6 +15,10 @@ _LIBRARIES = (
     str(Path(__file__).parents[1] / "_")[:-1],
 )
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+class Locator(Protocol):
+    def here(self) -> Site: ...
 
 
 class Sites:

@@ -22,8 +22,14 @@ class Owner(Protocol):
 
     def make_real(self, tensor: Tensor) -> None: ...
 
+    def write(self, tensor: Tensor, array: Any) -> None: ...
+
     @property
     def recording(self) -> bool: ...
+
+
+def owner_of(tensor: Tensor) -> Owner | None:
+    return vars(tensor).get(_OWNER)
 
 
 class StandIn(Tensor):

@@ -12,6 +12,7 @@ from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.stand_in import StandIn
 from snugfit.capture.tensors import (
     Layout,
+    cloned,
     fill,
     is_ordinary,
     new_storage,
@@ -21,6 +22,7 @@ from snugfit.capture.tensors import (
     tensors_in,
     version_witness,
 )
+from snugfit.capture.tile_kernel import TileKernel
 from snugfit.capture.values import Slot, Value
 from snugfit.graph import Kind, Site
 from snugfit.units import MiB
@@ -57,11 +59,20 @@ class Tape:
         self._derivatives: list[weakref.ref[Derivative]] = []
         self._earlier_derivatives = self._derivatives  # from before this call
         self._changes: list[tuple[Slot, Change]] = []  # of externals, in this call
+        self._step_changes: list[tuple[Slot, Change]] = []  # of weights, in earlier calls
         self._new_slots: list[Slot] = []
         self._last_outputs: dict[int, Held] = {}
 
     def pending(self) -> list[Kernel]:
         return [kernel for kernel in self.kernels if not kernel.done]
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether it holds anything that only a tiled plan can use."""
+        has_loops = any(isinstance(kernel, TileKernel) for kernel in self.kernels)
+        values = [slot.value for slot in self.slots.values()]
+        values += [value for kernel in self.kernels for value in kernel.reads]
+        return has_loops or any(value.blocks is not None or value.relaid for value in values)
 
     def derivatives(self) -> list[Derivative]:
         """Those whose autograd nodes are alive, in the order that autograd would run them."""
@@ -124,15 +135,20 @@ class Tape:
         self._changes.append((slot, change))
         return change
 
-    def hand_over(self, slot: Slot) -> None:
-        """Turns a slot's placeholders into real tensors. Its value must be in memory."""
+    def hand_over(self, slot: Slot, keep: bool = False) -> None:
+        """Turns a slot's placeholders into real tensors. Its value must be in memory.
+
+        With `keep` they get a copy, since the user may change what later kernels start from.
+        """
         old, data, nbytes = slot.value, slot.value.as_predicted(), slot.storage.nbytes()
+        if keep and data is old.storage:
+            data = cloned(data)
         if data.nbytes() != nbytes:
             common, spare = min(data.nbytes(), nbytes), data
             data = new_storage(nbytes, old.device)
             data[:common].copy_(spare[:common])
         del self.slots[slot.storage._cdata]
-        old.storage = slot.anchor = None
+        old.storage, slot.anchor = old.storage if keep else None, None
         placeholders, slot.deferred = slot.placeholders(), False
         for tensor in placeholders:
             StandIn.unmark(tensor)
@@ -161,7 +177,7 @@ class Tape:
         self.prune()
         if outputs := {key: held for key, held in self.held.items() if held.kind is Kind.OUTPUT}:
             self._last_outputs = outputs
-        self.held = {}
+        self.held, self._step_changes = {}, []
 
     def lingering(self) -> int:
         """The bytes of the last step's outputs that the user still has."""
@@ -206,14 +222,17 @@ class Tape:
                 slot.value = self._external(slot.storage, slot.value.layout)
 
     def end_call(self) -> None:
+        self._step_changes += [pair for pair in self._changes if pair[1].old.kind is Kind.WEIGHT]
         self._changes, self._new_slots = [], []
         self.prune()
         for slot in self.slots.values():
             if slot.value.witness is not None:
                 slot.value.version = slot.value.witness._version
 
-    def undo_call(self) -> None:
+    def undo_call(self, and_step: bool = False) -> None:
         """Takes back the in-place changes of a call that failed, and forgets its results."""
+        if and_step:
+            self._changes, self._step_changes = self._step_changes + self._changes, []
         for slot, change in reversed(self._changes):
             old = change.old
             if old.storage is not None and old.storage is not slot.storage:
@@ -231,4 +250,5 @@ class Tape:
             if not slot.value.external:
                 slot.value = Value(slot.value.nbytes, Kind.ACTIVATION, slot.value.layout)
         self.kernels = [kernel for kernel in self.kernels if kernel.done]
+        self._changes = []
         self.end_call()

@@ -23,7 +23,7 @@ class Value:
 
     __slots__ = (
         *("nbytes", "kind", "layout", "site", "key", "storage", "copy", "actual"),
-        *("gone", "witness", "version"),
+        *("gone", "witness", "version", "blocks", "relaid"),
     )  # fmt: skip
 
     def __init__(
@@ -34,6 +34,8 @@ class Value:
         self.storage: UntypedStorage | None = None
         self.copy: Any = None  # the runtime's record of a copy in a slower tier
         self.actual: Layout | None = None  # if its kernel did not use the predicted layout
+        self.blocks: Any = None  # the runtime's record of its tiles, if a loop has streamed them
+        self.relaid: Layout | None = None  # if a loop has stored it in a layout of its own
         self.gone = False  # an external that was overwritten with no snapshot
         self.witness: Tensor | None = None
         self.version: int | None = None
@@ -55,6 +57,8 @@ class Value:
 
     def as_predicted(self) -> UntypedStorage:
         """The bytes, laid out as the model's Python code was told that they would be."""
+        if self.blocks is not None or self.relaid:
+            return self._gathered()
         assert self.storage is not None
         if self.actual is None or self.actual.same_addresses(self.layout):
             return self.storage
@@ -67,6 +71,15 @@ class Value:
         )
         storage = new_storage(self.layout.span, self.device)
         self.layout.on(storage).copy_(self.actual.on(self.storage))
+        return storage
+
+    def _gathered(self) -> UntypedStorage:
+        storage = new_storage(self.nbytes, self.device)
+        if self.relaid:
+            assert self.storage is not None
+            self.layout.on(storage).copy_(self.relaid.on(self.storage))
+        else:
+            self.blocks.copy_to(self.layout.on(storage))
         return storage
 
 

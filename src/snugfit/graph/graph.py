@@ -36,12 +36,15 @@ class Buffer(NamedTuple):
     """One value of one block of memory. All views of a tensor are the same buffer.
 
     A buffer is written once. An in-place op makes a new buffer that `overwrites` the old one.
+    One with a `tier` lives there, in blocks: loops stream it, and it takes no memory itself.
     """
 
     nbytes: int
     kind: Kind = Kind.ACTIVATION
     overwrites: int | None = None
     site: Site = Site()
+    tier: str | None = None
+    streamed: int = 0  # its bytes in that tier
 
 
 class Phase(StrEnum):
@@ -64,6 +67,8 @@ class Op(NamedTuple):
     ordered: bool = False  # draws random numbers, or touches state that the step changes
     owner: int | None = None  # of a backward op: the forward op that it differentiates
     site: Site = Site()
+    tiles: int = 1  # of a loop, which runs a group of kernels piece by piece
+    replays: int = 0  # how many of a loop's kernels have run before
 
 
 class Graph(NamedTuple):

@@ -43,3 +43,13 @@ def live_bytes(graph: Graph, order: Sequence[int], *, evict_idle: bool = False) 
 def plain_peak(graph: Graph) -> int:
     """The most memory that the ops still to run would take in plain PyTorch."""
     return max(live_bytes(graph, range(graph.done, len(graph.ops))), default=0)
+
+
+def streamed_peaks(graph: Graph) -> dict[str, int]:
+    """For each tier, the most bytes that buffers in blocks take there at once."""
+    peaks = {}
+    for tier in {buffer.tier for buffer in graph.buffers if buffer.tier}:
+        sizes = tuple(b._replace(nbytes=b.streamed * (b.tier == tier)) for b in graph.buffers)
+        bare = graph._replace(buffers=sizes, ops=tuple(o._replace(workspace=0) for o in graph.ops))
+        peaks[tier] = max(plain_peak(bare), sum(sizes[b].nbytes for b in graph.resident))
+    return peaks

@@ -6,9 +6,12 @@ in which transfers could finish.
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from snugfit.graph import Discard, Free, Load, Phase, Run, Store, Wait
-from snugfit.planner.plan import Plan
+
+if TYPE_CHECKING:
+    from snugfit.planner.plan import Plan
 
 
 class PlanError(ValueError):
@@ -16,7 +19,7 @@ class PlanError(ValueError):
 
 
 def check(
-    plan: Plan, budget: int, tier_budgets: Mapping[str, int] | None = None
+    plan: "Plan", budget: int, tier_budgets: Mapping[str, int] | None = None
 ) -> Mapping[str, int]:
     """Raises `PlanError` unless the plan is sound. Returns the peak bytes of each slower tier."""
     machine = _Machine(plan)
@@ -43,7 +46,7 @@ def _require(holds: object, otherwise: str) -> None:
 
 
 class _Machine:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: "Plan") -> None:
         self.graph = graph = plan.graph
         self.size = [buffer.nbytes for buffer in graph.buffers]
         self.valid = set(graph.resident)
@@ -57,6 +60,8 @@ class _Machine:
         for buffer, tier in graph.stored:
             self.tier_used[tier] += self.size[buffer]
         self.tier_peaks = dict(self.tier_used)
+        for buffer in self.valid:
+            self._count_blocks(buffer, +1)
 
         pending = range(graph.done, len(graph.ops))
         self.waiting_ops = set(pending)
@@ -81,6 +86,7 @@ class _Machine:
                 self.valid.remove(old)
                 self.used -= self.size[old]
             self.used += self.size[buffer]
+            self._count_blocks(buffer, +1)
         self.peak = max(self.peak, self.used + op.workspace)
         # A replay also makes outputs that are still in memory; those duplicates go at once.
         self.used -= sum(self.size[buffer] for buffer in op.writes if buffer in self.valid)
@@ -103,6 +109,12 @@ class _Machine:
         _require(not self.graph.buffers[step.buffer].kind.lasting, "it must outlive the step")
         self.valid.remove(step.buffer)
         self.used -= self.size[step.buffer]
+        self._count_blocks(step.buffer, -1)
+
+    def _count_blocks(self, buffer: int, sign: int) -> None:
+        if tier := self.graph.buffers[buffer].tier:
+            self.tier_used[tier] += sign * self.graph.buffers[buffer].streamed
+            self.tier_peaks[tier] = max(self.tier_peaks.get(tier, 0), self.tier_used[tier])
 
     def store(self, step: Store) -> None:
         self._start(step)

@@ -48,6 +48,8 @@ class TierLedger:
         self._used = dict.fromkeys(by_name, 0)
         for buffer, tier in self.copies.items():
             self._used[tier.name] += self._size[buffer]
+        for name, nbytes in problem.streamed.items():
+            self._used[name] += nbytes
         self._ever_used = dict(self._used)
         self._idle_from = dict.fromkeys(by_name, 0.0)
         self._last_discard = dict.fromkeys(by_name, 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from snugfit.cost import Device
 from snugfit.graph import Graph, Phase
-from snugfit.graph.lifetimes import uses
+from snugfit.graph.lifetimes import streamed_peaks, uses
 
 FOREVER = sys.maxsize
 _LONGEST_RECIPE = 64  # ops looked at to price one recomputation; a longer one is priced higher
@@ -23,6 +23,7 @@ class Problem:
         self.graph, self.order, self.device = graph, order, device
         self.size = [buffer.nbytes for buffer in graph.buffers]
         self.movable = [buffer.kind.movable for buffer in graph.buffers]
+        self.streamed = streamed_peaks(graph)
         self.seconds = [device.seconds(op) for op in graph.ops]
         self.writer = {b: index for index, op in enumerate(graph.ops) for b in op.writes}
         self.uses = uses(graph, order)

@@ -1,14 +1,14 @@
 """Plans as versioned JSON. docs/plans.md describes the format."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, get_args
 
 from snugfit.graph import Buffer, Graph, Kind, Op, Phase, Site, Step
 from snugfit.planner.checker import check
 from snugfit.planner.plan import Plan
 
-FORMAT, VERSION = "snugfit plan", 1
+FORMAT, VERSION = "snugfit plan", 2
 _STEPS = {step.__name__.lower(): step for step in get_args(Step)}
 
 
@@ -19,6 +19,7 @@ def to_json(plan: Plan) -> str:
     steps = [{"do": type(step).__name__.lower(), **asdict(step)} for step in plan.steps]
     head = {"format": FORMAT, "version": VERSION}
     totals = {"planned_peak": plan.planned_peak, "seconds": plan.seconds}
+    totals["plain_peak"] = plan.plain_peak
     return json.dumps({**head, **totals, "graph": graph, "steps": steps})
 
 
@@ -27,10 +28,10 @@ def from_json(text: str | bytes) -> Plan:
     data = json.loads(text)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f'not a plan: expected an object with "format": "{FORMAT}"')
-    if data.get("version") != VERSION:
+    if data.get("version") not in range(1, VERSION + 1):  # later fields have defaults
         raise ValueError(
             f"this plan has format version {data.get('version')!r}, and this snugfit reads "
-            f"version {VERSION}; upgrade snugfit"
+            f"versions up to {VERSION}; upgrade snugfit"
         )
     try:
         graph = _fields(data["graph"])
@@ -38,6 +39,8 @@ def from_json(text: str | bytes) -> Plan:
         graph["ops"] = tuple(Op(**_fields(op)) for op in graph["ops"])
         steps = tuple(_STEPS[step.pop("do")](**_fields(step)) for step in data["steps"])
         plan = Plan(Graph(**graph), steps, data["planned_peak"], data["seconds"])
+        if data.get("plain_peak", plan.plain_peak) != plan.plain_peak:
+            plan = replace(plan, untiled_peak=int(data["plain_peak"]))
         check(plan, plan.planned_peak)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"this plan is damaged: {error!r}") from error

@@ -15,7 +15,7 @@ class Report:
     measured_peak: int
     bytes_offloaded: int  # written to slower tiers
     ops_recomputed: int
-    tiles: int = 1  # 1 if every op ran whole
+    tiles: int = 1  # the most in any loop; 1 if every op ran whole
 
     def __repr__(self) -> str:
         rows = {

@@ -29,6 +29,10 @@ _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Job = list[tuple[UntypedStorage, list[Piece]]]
 
 
+def typical_disk() -> Tier:
+    return Tier("disk", 0, GiB, GiB, _LATENCY, _DRAG_ON_CPU, _WEAR)
+
+
 class _Pending(NamedTuple):
     future: Future[None]
 
@@ -47,15 +51,20 @@ class _Lane:
         if streams:
             streams.pin(self._staged)
 
-    def stage(self, storage: UntypedStorage, start: int, nbytes: int, after: Any) -> None:
+    def stage(
+        self, storage: UntypedStorage, start: int, nbytes: int, after: Any, skew: int
+    ) -> None:
         """Copies between the staging buffer and a part of `storage`, in this lane's direction."""
         order = slice(None, None, 1 if self.writing else -1)
         if self._streams:
-            ends: Any = (self._staged[:nbytes], as_bytes(storage)[start : start + nbytes])
+            ends: Any = (
+                self._staged[skew : skew + nbytes],
+                as_bytes(storage)[start : start + nbytes],
+            )
             queue = "to disk" if self.writing else "from disk"
             self._streams.copy(queue, after, [ends[order]]).synchronize()
         else:  # torch's own copy would start a second pool of threads
-            ends = (Tensor.data_ptr(self._staged), storage.data_ptr() + start)
+            ends = (Tensor.data_ptr(self._staged) + skew, storage.data_ptr() + start)
             target, source = ends[order]
             ctypes.memmove(target, source, nbytes)
 
@@ -70,7 +79,15 @@ class _Lane:
 
 
 class Disk:
-    def __init__(self, folder: Path, budget: int | None, streams: Streams | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        budget: int | None,
+        streams: Streams | None = None,
+        write_price: float | None = None,
+    ) -> None:
+        """`write_price` is in seconds for each GiB."""
+        self._wear = _WEAR if write_price is None else write_price / GiB
         self._folder, self._budget, self._streams = folder, budget, streams
         self._extents = Extents("disk")
         self._file: SpillFile | None = None
@@ -90,7 +107,7 @@ class Disk:
         capacity = min(limit for limit in (room, self._budget, self.full_at) if limit is not None)
         write_rate, read_rate = (nbytes / seconds for nbytes, seconds in self._moved.values())
         drag = 0.0 if self._streams else _DRAG_ON_CPU
-        return Tier("disk", capacity, write_rate, read_rate, _LATENCY, drag, _WEAR)
+        return Tier("disk", capacity, write_rate, read_rate, _LATENCY, drag, self._wear)
 
     def reserve(self, nbytes: int) -> Copy:
         return self._extents.take(nbytes)
@@ -129,16 +146,18 @@ class Disk:
         self, file: SpillFile, lane: _Lane, storage: UntypedStorage, piece: Piece, after: Any
     ) -> None:
         address, direct = storage.data_ptr() + piece.start, 0
-        if not self._streams and address % BLOCK == 0 and piece.nbytes >= BLOCK:
+        skew = piece.place % BLOCK  # a read of a tile may start anywhere
+        if not (self._streams or skew or address % BLOCK) and piece.nbytes >= BLOCK:
             direct = piece.nbytes // BLOCK * BLOCK
             memory = _memory_at(address, direct)
             (file.write if lane.writing else file.read)(memory, piece.place)
-        for done in range(direct, piece.nbytes, len(lane.staging)):
-            nbytes = min(piece.nbytes - done, len(lane.staging))
-            blocks = lane.staging[: whole_blocks(nbytes)]
+        at_once = len(lane.staging) - BLOCK
+        for done in range(direct, piece.nbytes, at_once):
+            nbytes = min(piece.nbytes - done, at_once)
+            blocks = lane.staging[: whole_blocks(skew + nbytes)]
             if not lane.writing:
-                file.read(blocks, piece.place + done)
-            lane.stage(storage, piece.start + done, nbytes, after)
+                file.read(blocks, piece.place + done - skew)
+            lane.stage(storage, piece.start + done, nbytes, after, skew)
             if lane.writing:
                 file.write(blocks, piece.place + done)
 

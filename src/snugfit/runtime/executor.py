@@ -16,6 +16,7 @@ class Cell(Protocol):
 
     storage: UntypedStorage | None
     copy: Any
+    blocks: Any
     nbytes: int
 
     @property
@@ -64,7 +65,7 @@ class Executor:
             case Run(op):
                 self.reached = op
             case Free(buffer) if buffer in self._cells:
-                self._cells[buffer].storage = None
+                self._cells[buffer].storage = self._cells[buffer].blocks = None
             case Discard(buffer):
                 self._cells[buffer].copy = None
             case Store() as store:

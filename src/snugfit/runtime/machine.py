@@ -21,10 +21,13 @@ class Machine:
     device: torch.device
     meter: Meter
     backings: dict[str, Backing] = field(default_factory=dict)  # fastest first
+    supposed_disk: int | None = None  # for a plan that is not to run here
 
     def describe(self, buffers: int) -> Device:
         """Its speeds are first guesses. Each of `buffers` may waste a block in a tier."""
-        tiers = (backing.describe() for backing in self.backings.values())
+        tiers = [backing.describe() for backing in self.backings.values()]
+        if self.supposed_disk:
+            tiers[-1] = replace(tiers[-1], capacity=self.supposed_disk)
         usable = (replace(tier, capacity=max(0, tier.capacity - buffers * BLOCK)) for tier in tiers)
         if self.device.type == "cuda":
             return Device(3e13, 1e12, 1e-5, tuple(usable))
@@ -58,7 +61,11 @@ class Machine:
 
 
 def open_machine(
-    device: torch.device, spill_dir: Path | None, host_budget: int | None, disk_budget: int | None
+    device: torch.device,
+    spill_dir: Path | None,
+    host_budget: int | None,
+    disk_budget: int | None,
+    write_price: float | None = None,
 ) -> Machine:
     streams = CudaStreams(device) if device.type == "cuda" else None
     machine = Machine(device, CudaMeter(device) if streams else cpu_meter())
@@ -66,5 +73,5 @@ def open_machine(
         capacity = host_budget or system.available_bytes() // 2
         machine.backings["host"] = PinnedHost(streams, capacity, streams.link_rate())
     if spill_dir is not None and disk_budget != 0:
-        machine.backings["disk"] = Disk(spill_dir, disk_budget, streams)
+        machine.backings["disk"] = Disk(spill_dir, disk_budget, streams, write_price)
     return machine

@@ -1,7 +1,7 @@
 """The functions that `snugfit` exports."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from snugfit.capture import engine
+from snugfit.capture.rules.registered import register
+from snugfit.capture.sources import Writer, is_source
+from snugfit.capture.stand_in import owner_of
 from snugfit.planner import Plan
 from snugfit.reports import Report
-from snugfit.runtime.machine import open_machine
 from snugfit.training.dry_run import dry_run
 from snugfit.training.fitted import Fitting, fitting_of
 from snugfit.training.options import Size, device_of, read_options, supported
@@ -32,6 +34,7 @@ def fit(
     spill_dir: str | os.PathLike[str] | None = None,
     host_budget: Size | None = None,
     disk_budget: Size | None = None,
+    write_price: float | None = None,
 ) -> Model:
     """Makes `model` run within `budget`, with the same results. Changes it, and returns it.
 
@@ -44,6 +47,7 @@ def fit(
         spill_dir: a folder on a disk. By default, the temporary folder.
         host_budget: the most pinned memory to offload to from a GPU; 0 for none.
         disk_budget: the most disk space to offload to; 0 for none.
+        write_price: the seconds worth spending to avoid writing a GiB to disk; 0.02 by default.
 
     A budget that is too small raises `BudgetError` when the model is called. Fitting a model
     again replaces its settings.
@@ -54,7 +58,7 @@ def fit(
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
         )
     loss = None if criterion is None else _uncompiled("criterion", criterion)
-    options = read_options(budget, methods, spill_dir, host_budget, disk_budget)
+    options = read_options(budget, methods, spill_dir, host_budget, disk_budget, write_price)
     supported(device_of(module) or "cpu")
     target = None if device is None else supported(device)
     release(module)
@@ -87,18 +91,54 @@ def plan(
     *,
     budget: Size = "auto",
     device: DeviceName | None = None,
+    methods: Iterable[str] | None = None,
+    disk_budget: Size | None = None,
+    write_price: float | None = None,
 ) -> Plan:
-    """Plans one step of `model(*args, **kwargs)`, and runs nothing. Meta tensors will do."""
-    module, options = _uncompiled("model", model), read_options(budget)
+    """Plans one step of `model(*args, **kwargs)`, and runs nothing. Meta tensors will do.
+
+    The options are those of `fit`, but `disk_budget` may be more than this machine has.
+    """
+    module = _uncompiled("model", model)
+    options = read_options(budget, methods, disk_budget=disk_budget, write_price=write_price)
     if device is None:
         device = found if (found := device_of(module)) and found.type != "meta" else "cpu"
-    machine = open_machine(supported(device), options.spill_dir, None, None)
+    machine = options.open_machine(supported(device))
+    machine.supposed_disk = options.disk_budget
     try:
-        positional = (args,) if isinstance(args, Tensor) else tuple(args)
+        positional = (args,) if isinstance(args, Tensor) or is_source(args) else tuple(args)
         planning = planning_for(options, machine, already_taken=0)
         return dry_run(module, positional, kwargs or {}, machine, planning)
     finally:
         machine.close()
+
+
+def write(output: Tensor, array: Any) -> None:
+    """Does `array[...] = output` box by box, so that an output may be larger than the budget.
+
+    `array` is a `numpy.memmap`, a zarr array or the like, of the same shape.
+    """
+    if not isinstance(output, Tensor):
+        raise TypeError(f"output must be a tensor, not {type(output).__name__}")
+    if (shape := tuple(getattr(array, "shape", ()))) != tuple(output.shape):
+        raise ValueError(
+            f"the {type(array).__name__} has shape {shape}, and the output {tuple(output.shape)}"
+        )
+    if owner := owner_of(output):
+        owner.write(output, array)
+    else:
+        Writer(array)(output)
+
+
+def register_rule(op: Any, *, halo: Mapping[int, int]) -> None:
+    """Lets an op of your own be tiled.
+
+    Args:
+        op: an operator, such as `torch.ops.mylib.blur`. Its backward op needs a rule too.
+        halo: for each axis that may be cut, how far to each side an element of the result reads.
+            Results, and the arguments that are cut, have the same sizes on these axes.
+    """
+    register(op, halo)
 
 
 def _uncompiled(name: str, module: nn.Module) -> nn.Module:

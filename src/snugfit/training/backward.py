@@ -20,7 +20,7 @@ from snugfit.capture.tape import Demand
 from snugfit.capture.tensors import bytes_by_storage
 from snugfit.errors import UnsupportedError
 from snugfit.training.costs import Work
-from snugfit.training.driver import Driver
+from snugfit.training.driver import Driver, Way
 
 Gradients = Sequence[Tensor | None]
 
@@ -62,7 +62,7 @@ class Follower:
     def _before(self, node: Derivative, gradients: Gradients) -> None:
         if self._saver.recording:
             return
-        refuse_second_order()
+        refuse_second_order(torch.is_grad_enabled())
         driver = self._driver
         if self._pass != engine.current_pass():
             self._begin()
@@ -121,7 +121,7 @@ class Follower:
             demand, self._visited + rest, len(self._visited) - 1, engine.keeps_graph()
         )
         # To stop now would leave half of the gradients; the gauge warns if this goes over.
-        driver.start(outlook, must_run=True)
+        driver.start(outlook, Way.FORCED_WHOLE)
         assert driver.program
         self._planned_by, self._planned = driver.executor, rest[::-1]
 
@@ -139,8 +139,8 @@ class Follower:
             node.spent = True
 
 
-def refuse_second_order() -> None:
-    if torch.is_grad_enabled():
+def refuse_second_order(creates_graph: bool) -> None:
+    if creates_graph:
         raise UnsupportedError(
             "snugfit cannot keep a budget through a backward pass with create_graph=True. Call "
             "snugfit.release(model) before the forward pass whose gradients you differentiate."

@@ -1,41 +1,63 @@
 """Plans what is on the tape, and runs that plan as far as it is asked to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
+from itertools import zip_longest
 
 from snugfit.capture import interrupts, settings
+from snugfit.capture.dataflow import TiledProgram
 from snugfit.capture.kernel import Kernel, changed_in_place
 from snugfit.capture.program import Outlook, Program, Standing, build
 from snugfit.capture.tape import Demand, Tape
+from snugfit.cost import Device
 from snugfit.errors import BudgetError
 from snugfit.graph import Phase
 from snugfit.graph.lifetimes import plain_peak
 from snugfit.planner import Plan, with_headroom
+from snugfit.planner.tiling import Tiling
 from snugfit.runtime.executor import Executor
 from snugfit.runtime.machine import Machine
 from snugfit.training.costs import Costs, Work
-from snugfit.training.footprint import Census, Footprint
+from snugfit.training.footprint import Census
 from snugfit.training.gauge import Gauge
 from snugfit.training.planning import Planning
 from snugfit.training.progress import Progress
 from snugfit.training.refusal import refusal
+from snugfit.training.tiled_run import run_loop
+from snugfit.training.tiler import Tiler
 
 _LONG_TAPE = 200  # kernels; past this, a plan costs more than evicting a little too much
+_WORTH_TILING = 0.9
+
+
+class Way(Enum):
+    """How a plan may be made."""
+
+    WHOLE = auto()
+    TILED = auto()
+    ANY = auto()
+    FORCED = auto()  # over the budget, if it must be
+    FORCED_WHOLE = auto()
+
+
+_UNTILED = Way.WHOLE, Way.FORCED_WHOLE
 
 
 class Driver:
-    def __init__(self, machine: Machine, planning: Planning, footprint: Footprint) -> None:
+    def __init__(self, machine: Machine, planning: Planning, census: Callable[[], Census]) -> None:
         self.tape, self.machine, self.planning = Tape(machine.device), machine, planning
-        self._footprint = footprint
+        self._count, self.tiler = census, Tiler(self.tape, planning)
         self.costs, self.gauge, self.progress = Costs(machine), Gauge(machine.meter), Progress()
         self.census = Census({}, 0, 0, None)
         self.unplanned = 0  # bytes held by calls that were left alone
         self.has_fitted = False  # a step has been completed within this budget
         self.program: Program | None = None
         self.executor: Executor | None = None
+        self._tiling: tuple[TiledProgram, Tiling] | None = None
 
     def _take_census(self) -> None:
-        self.census = self._footprint.census()
+        self.census = self._count()
         self.tape.weights = self.census.weights
 
     def open_gauge(self, extra: int = 0) -> None:
@@ -45,21 +67,70 @@ class Driver:
     def _in_memory(self) -> int:
         return self.census.present + self.unplanned + self.tape.in_memory()
 
-    def start(self, outlook: Outlook, must_run: bool = False) -> bool:
+    def start(self, outlook: Outlook, way: Way = Way.ANY) -> bool:
         """Makes a new plan the current one. False if there is none within the budget."""
         self.stop()
         self.tape.prune()
         self._take_census()
-        for program, plan in self._attempts(outlook, must_run):
-            if plan:
-                self.program = program
-                cells, backings = program.activations, self.machine.backings
-                self.executor = Executor(plan, cells, backings, self._run_op)
-                self.gauge.tally.expect(plain_peak(program.graph), plan.planned_peak)
-                if self.planning.limit is None and self.gauge.is_open:
-                    self.open_gauge()  # the budget may have risen
-                return True
-        return False
+        must_run, may_tile = way in (Way.FORCED, Way.FORCED_WHOLE), way not in _UNTILED
+        may_be_whole = way is not Way.TILED and not self.tape.is_tiled
+        if may_be_whole and not (may_tile and self._tiles_take_less(outlook)):
+            for program, plan in self._attempts(outlook, must_run):
+                if plan:
+                    return self._begin(program, plan, plain_peak(program.graph))
+        if may_tile and self._start_tiled(outlook, must_run):
+            return True
+        if not (must_run and may_be_whole):
+            return False
+        program = self._build(outlook)
+        plan = self.planning.least(program.graph, self._device(program))
+        return self._begin(program, plan, plain_peak(program.graph))
+
+    def _begin(self, program: Program, plan: Plan, plain: int) -> bool:
+        self.program = program
+        self.executor = Executor(plan, program.activations, self.machine.backings, self._run_op)
+        self.gauge.tally.expect(plain, plan.planned_peak)
+        if self.planning.limit is None and self.gauge.is_open:
+            self.open_gauge()  # the budget may have risen
+        return True
+
+    def _device(self, program: Program) -> Device:
+        return self.costs.device(len(program.activations))
+
+    def _tiles_take_less(self, outlook: Outlook) -> bool:
+        """With no budget, a step is tiled if that saves enough to be worth its rounding."""
+        planning = self.planning
+        if planning.limit is not None or not (tiled := self._tiled(outlook)):
+            return False
+        whole = self._build(outlook)
+        if planning.within(whole.graph, self._device(whole), planning.capacity):
+            return False
+        least = planning.least(whole.graph, self._device(whole)).planned_peak
+        tiling = self.tiler.least(tiled, self._device(tiled.program))
+        return bool(tiling and tiling.plan.planned_peak < _WORTH_TILING * least)
+
+    def _start_tiled(self, outlook: Outlook, must_run: bool) -> bool:
+        planning = self.planning
+        if not (tiled := self._tiled(outlook, self.tape.lingering())):
+            return False
+        device = self._device(tiled.program)
+        tiling = self.tiler.within(tiled, device, planning.capacity)
+        if not tiling and self.tape.lingering():  # it is the user who keeps those
+            tiled = self._tiled(outlook) or tiled
+            tiling = self.tiler.within(tiled, device, planning.capacity)
+        if not tiling and (must_run or planning.limit is None or self.has_fitted):
+            tiling = self.tiler.least(tiled, device)
+            if tiling and planning.limit is None:
+                planning.rise_to(tiling.plan.planned_peak)
+            elif tiling and not must_run and tiling.plan.planned_peak > planning.budget:
+                return False
+        if not tiling:
+            return False
+        plain = plain_peak(self._build(outlook).graph)
+        tiled.install(self.tape)
+        self._tiling = tiled, tiling
+        program = replace(tiled.program, demand=tiling.items.index(tiled.program.demand))
+        return self._begin(program, replace(tiling.plan, untiled_peak=plain), plain)
 
     def _attempts(self, outlook: Outlook, must_run: bool) -> Iterator[tuple[Program, Plan | None]]:
         """From the most comfortable reading of the budget to the most desperate."""
@@ -86,20 +157,29 @@ class Driver:
             yield program, planning.plan(program.graph, device)
         if self.has_fitted or must_run:  # a measurement has eaten into the margin
             yield program, planning.plan(program.graph, device, use_margin=True)
-        if must_run:
-            yield program, planning.least(program.graph, device)
 
-    def _build(self, outlook: Outlook, lingering: int = 0, measured: bool = True) -> Program:
+    def _standing(self, lingering: int) -> Standing:
         census = self.census
         state = census.state + census.state_to_come + self.unplanned
-        standing = Standing(state, census.optimizer_workspace, lingering)
-        return build(self.tape, outlook, standing, self.costs.measured if measured else {})
+        return Standing(state, census.optimizer_workspace, lingering)
 
-    def refusal(self, outlook: Outlook, unseen: str | None) -> BudgetError:
+    def _build(self, outlook: Outlook, lingering: int = 0, measured: bool = True) -> Program:
+        costs = self.costs.measured if measured else {}
+        return build(self.tape, outlook, self._standing(lingering), costs)
+
+    def _tiled(self, outlook: Outlook, lingering: int = 0) -> TiledProgram | None:
+        return self.tiler.program(outlook, self._standing(lingering), self.costs.measured)
+
+    def refusal(
+        self, outlook: Outlook, unseen: str | None, deferring: Outlook | None = None
+    ) -> BudgetError:
+        """`deferring` is the same outlook with stand-ins for large outputs."""
         # The budget that it names must also work for a model that is fitted afresh.
         programs = [self._build(outlook, measured=measured) for measured in (True, False)]
-        device = self.costs.device(len(programs[0].activations))
-        return refusal({program.graph for program in programs}, device, self.planning, unseen)
+        graphs = set() if self.tape.is_tiled else {program.graph for program in programs}
+        device, tiled = self._device(programs[0]), self._tiled(deferring or outlook)
+        least = tiled and self.tiler.least_of(tiled, self._device(tiled.program))
+        return refusal(graphs, least, device, self.planning, unseen)
 
     def advance(self, op: int) -> None:
         assert self.executor
@@ -111,6 +191,13 @@ class Driver:
         """Runs the current plan up to its demand, and makes room for the gradients to come."""
         assert self.program
         self.advance(self.program.demand)
+        if self._tiling:
+            graph = self._tiling[1].plan.graph
+            outputs = (graph.buffers[b] for b in graph.ops[self.program.demand].writes)
+            self._hand_over(demand, [output.overwrites is None for output in outputs])
+            for kernel in self.tape.kernels:  # or nothing has needed it yet
+                kernel.done = True
+            return
         self._hand_over(demand)
         if self.program.loss >= 0:
             self.advance(self.program.loss)
@@ -123,7 +210,9 @@ class Driver:
         made = {value for kernel in pending for value in kernel.writes}
         wanted = [*demand.reads, *(slot.value for slot in demand.hand_over)]
         wanted += [value for kernel in pending for value in kernel.reads]
-        if any(v.storage is None and not v.external and v not in made for v in wanted):
+        if any(
+            v.relaid or (v.storage is None and not v.external and v not in made) for v in wanted
+        ):
             return False
         growth = sum(value.nbytes for value in made)
         growth += sum(c.old.nbytes for kernel in pending for c in kernel.changes if c.snapshot)
@@ -144,10 +233,10 @@ class Driver:
         measurement = self.costs.measured.get(kernel.prediction.key)
         return max(kernel.prediction.workspace, (measurement and measurement.workspace) or 0)
 
-    def _hand_over(self, demand: Demand) -> None:
+    def _hand_over(self, demand: Demand, copied: Sequence[bool] = ()) -> None:
         with settings.bare():
-            for slot in demand.hand_over:
-                self.tape.hand_over(slot)
+            for slot, keep in zip_longest(demand.hand_over, copied, fillvalue=False):
+                self.tape.hand_over(slot, keep)  # type: ignore[arg-type]
 
     def _before(self, index: int) -> None:
         assert self.executor
@@ -161,7 +250,23 @@ class Driver:
     def _run_op(self, index: int) -> None:
         assert self.program
         self._before(index)
-        self._run(self.program.kernels[index])
+        item = self._tiling[1].items[index] if self._tiling else index
+        if isinstance(item, int):
+            self._run(self.program.kernels[item])
+            return
+        assert self._tiling
+        tally, op = self.gauge.tally, self._tiling[1].plan.graph.ops[index]
+        tally.tiles, tally.ops_recomputed = (
+            max(tally.tiles, op.tiles),
+            tally.ops_recomputed + op.replays,
+        )
+        tally.bytes_offloaded += run_loop(
+            *self._tiling, index, self.machine.backings, self._between_ops
+        )
+
+    def _between_ops(self) -> None:
+        interrupts.deliver()
+        self.machine.meter.before_op(0)
 
     def _run(self, kernel: Kernel) -> None:
         prediction = kernel.prediction
@@ -180,4 +285,4 @@ class Driver:
         if self.executor:
             self.executor.stop()
             self.gauge.tally.bytes_offloaded += self.executor.bytes_stored
-        self.program = self.executor = None
+        self.program = self.executor = self._tiling = None

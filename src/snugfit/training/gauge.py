@@ -17,6 +17,7 @@ class Tally:
     measured_peak: int = 0
     bytes_offloaded: int = 0
     ops_recomputed: int = 0
+    tiles: int = 1
 
     def expect(self, plain_peak: int, planned_peak: int) -> None:
         self.plain_peak = max(self.plain_peak, plain_peak)

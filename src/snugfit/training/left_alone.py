@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from snugfit.capture import engine
 from snugfit.capture.tensors import tensors_in
 from snugfit.training.backward import refuse_second_order
@@ -57,7 +59,7 @@ class PlainCalls:
         return result
 
     def _before(self, call: _Call, _: Any) -> None:
-        refuse_second_order()
+        refuse_second_order(torch.is_grad_enabled())
         if self._pass != engine.current_pass():
             self._pass = engine.current_pass()
             engine.after_this_pass(self._end)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from snugfit.errors import SpillError, UnsupportedError
+from snugfit.runtime.machine import Machine, open_machine
 from snugfit.runtime.spill_file import spill_folder
 from snugfit.units import parse_bytes
 
@@ -28,6 +29,11 @@ class Options:
     spill_dir: Path | None  # None if there is no disk tier
     host_budget: int | None
     disk_budget: int | None
+    write_price: float | None = None
+
+    def open_machine(self, device: torch.device) -> Machine:
+        limits = self.host_budget, self.disk_budget, self.write_price
+        return open_machine(device, self.spill_dir, *limits)
 
 
 def read_options(
@@ -36,6 +42,7 @@ def read_options(
     spill_dir: str | os.PathLike[str] | None = None,
     host_budget: Size | None = None,
     disk_budget: Size | None = None,
+    write_price: float | None = None,
 ) -> Options:
     limit, allowed = _budget(budget), _methods(methods)
     host = None if host_budget is None else _size("host_budget", host_budget)
@@ -52,7 +59,16 @@ def read_options(
                 "none of the usual temporary folders is both writable and on a disk. Give "
                 "spill_dir one that is, or pass disk_budget=0 to use no disk."
             )
-    return Options(limit, allowed, folder, host, disk)
+    return Options(limit, allowed, folder, host, disk, _price(write_price))
+
+
+def _price(price: float | None) -> float | None:
+    meaning = "It is the seconds worth spending to avoid writing a GiB."
+    if price is not None and (isinstance(price, bool) or not isinstance(price, numbers.Real)):
+        raise TypeError(f"write_price={price!r} is not a number. {meaning}")
+    if price is not None and not 0 <= price < math.inf:
+        raise ValueError(f"write_price={price!r}: it must be finite, and 0 or more. {meaning}")
+    return price
 
 
 def _budget(budget: Size) -> Budget:

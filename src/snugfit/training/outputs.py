@@ -1,41 +1,40 @@
 """Ends a call: computes what the user can see, as real tensors or, failing that, as stand-ins."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
 from torch import Tensor
 
 from snugfit.capture.derivatives import Derivative
+from snugfit.capture.forecast import Port, forecast
 from snugfit.capture.program import Outlook
 from snugfit.capture.rehearsal import Node
+from snugfit.capture.saving import Saver
 from snugfit.capture.stand_in import Owner, StandIn
 from snugfit.capture.tape import SMALL, Demand
-from snugfit.capture.values import Slot
-from snugfit.training.driver import Driver
+from snugfit.capture.values import Slot, Value
+from snugfit.training.driver import Driver, Way
+
+_MODEST = 6  # tiled outputs are real if this many of them would fit: their gradients will be too
 
 
-def deliver(
-    driver: Driver,
-    expected: list[Derivative],
-    nodes: list[tuple[Node, Derivative]],
-    owner: Owner,
-    unseen: str | None,
-    must_run: bool,
-) -> None:
+class Call(NamedTuple):
+    """A call that has been recorded."""
+
+    nodes: list[tuple[Node, Derivative]]
+    expected: list[Derivative]  # all that a backward pass may run
+    unseen: str | None = None  # why more of the step may follow
+    must_run: bool = False
+    criterion_follows: bool = False
+    needed_real: frozenset[Slot] = frozenset()
+
+
+def deliver(driver: Driver, saver: Saver, call: Call, owner: Owner) -> None:
     visible = driver.tape.visible()
-    fresh = tuple(slot for slot in visible if not slot.deferred)
-    outlook = Outlook(Demand("the return", hand_over=fresh), expected)
-    if not driver.start(outlook):
-        large = [slot for slot in fresh if slot.value.nbytes > SMALL and _is_plain(slot)]
-        # A single output has to fit anyway, while the op that makes it runs.
-        may_defer = len(large) > 1 or must_run
-        refusal = None if must_run else driver.refusal(outlook, unseen)
-        if may_defer:
-            _prepare(driver, large, nodes)
-            real = tuple(slot for slot in fresh if slot not in large)
-            outlook = Outlook(Demand("the return", hand_over=real), expected)
-        if not (may_defer and driver.start(outlook, must_run)):
-            assert refusal
-            raise refusal
-        for slot in large:
-            slot.deferred = True
+    outlook, deferred = start(driver, saver, call)
+    for slot in deferred:
+        slot.deferred = True
     assert outlook.demand
     driver.meet(outlook.demand)
     for slot in visible:
@@ -43,19 +42,79 @@ def deliver(
             StandIn.mark(placeholder, owner)
 
 
+def start(driver: Driver, saver: Saver, call: Call) -> tuple[Outlook, list[Slot]]:
+    """Finds a plan for the call. Also returns the outputs that are to be stand-ins."""
+    fresh = [slot for slot in driver.tape.visible() if not slot.deferred]
+    large = [
+        s for s in fresh if s.value.nbytes > SMALL and _is_plain(s) and s not in call.needed_real
+    ]
+    derivatives = dict(call.nodes)
+    placeholders = (tensor for slot in large for tensor in slot.placeholders())
+    ports = {
+        (derivatives[t.grad_fn], t.output_nr) for t in placeholders if t.grad_fn in derivatives
+    }
+
+    def outlook_for(defer: bool) -> Outlook:
+        real = tuple(slot for slot in fresh if not (defer and slot in large))
+        expect = partial(forecast, saver, list(derivatives), ports if defer else set())
+        pinned = _worth_a_copy(driver, large) if defer else frozenset()
+        demand = Demand("the return", hand_over=real)
+        return Outlook(
+            demand, call.expected, forecast=expect if derivatives else None, pinned=pinned
+        )
+
+    for defer, way in _attempts(driver, call, large):
+        outlook = outlook_for(defer)
+        undo = _prepare(driver, outlook, ports) if defer and way is not Way.TILED else None
+        if driver.start(outlook, way):
+            if defer:
+                _prepare(driver, outlook, ports)
+            return outlook, large * defer
+        if undo:
+            undo()
+    raise driver.refusal(outlook_for(False), call.unseen, outlook_for(True) if large else None)
+
+
+def _attempts(driver: Driver, call: Call, large: list[Slot]) -> Iterator[tuple[bool, Way]]:
+    """Whether to defer the large outputs, and how to plan. Untiled is first: it is bit for bit."""
+    if driver.planning.limit is None:
+        yield False, Way.ANY
+    yield False, Way.WHOLE
+    # Untiled, a single output has to fit anyway, while the op that makes it runs.
+    if len(large) > 1 or (large and call.must_run):
+        yield True, Way.WHOLE
+    room = driver.planning.capacity - driver.census.present
+    is_modest = _MODEST * sum(slot.value.nbytes for slot in large) <= room
+    for defer in (False, True) if is_modest and not call.criterion_follows else (True, False):
+        if large or not defer:
+            yield defer, Way.TILED
+    if call.must_run:
+        yield bool(large), Way.FORCED
+
+
 def _is_plain(slot: Slot) -> bool:
     return all(type(tensor) is Tensor for tensor in slot.placeholders())
 
 
-def _prepare(driver: Driver, slots: list[Slot], nodes: list[tuple[Node, Derivative]]) -> None:
-    # Their gradients will come from ops that are recorded too, and not from the user.
-    derivatives = dict(nodes)
-    for tensor in (tensor for slot in slots for tensor in slot.placeholders()):
-        if tensor.grad_fn in derivatives:
-            derivatives[tensor.grad_fn].exposed.pop(tensor.output_nr, None)
-    # They may be read after the weights have changed, so a copy is safer than a recipe.
-    values = {slot.value for slot in slots}
-    room = sum(backing.describe().capacity for backing in driver.machine.backings.values())
-    if room > 2 * sum(value.nbytes for value in values):
-        for kernel in driver.tape.pending():
-            kernel.replayable &= values.isdisjoint(kernel.writes)
+def _worth_a_copy(driver: Driver, slots: list[Slot]) -> frozenset[Value]:
+    """Stand-ins may be read after the weights have changed, so a copy is safer than a recipe."""
+    room = sum(tier.capacity for tier in driver.machine.describe(0).tiers)
+    values = frozenset(slot.value for slot in slots)
+    return values if room > 2 * sum(value.nbytes for value in values) else frozenset()
+
+
+def _prepare(driver: Driver, outlook: Outlook, ports: set[Port]) -> Callable[[], None]:
+    """Their gradients will come from ops that are recorded too. Returns how to take this back."""
+    seeds = [(node, port, node.exposed.pop(port)) for node, port in ports if port in node.exposed]
+    pending = (kernel for kernel in driver.tape.pending() if kernel.replayable)
+    makers = [kernel for kernel in pending if not outlook.pinned.isdisjoint(kernel.writes)]
+    for kernel in makers:
+        kernel.replayable = False
+
+    def undo() -> None:
+        for node, port, seed in seeds:
+            node.exposed[port] = seed
+        for kernel in makers:
+            kernel.replayable = True
+
+    return undo

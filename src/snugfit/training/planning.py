@@ -1,7 +1,7 @@
 """Turns a budget into plans, and remembers them."""
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection
 
 from snugfit.cost import Device
@@ -27,6 +27,7 @@ class Planning:
         self._least = 0  # the most that any plan of this step has needed
         self._last_least = 0
         self._plans: OrderedDict[object, Plan] = OrderedDict()
+        self._hopeless: deque[int] = deque(maxlen=16)
 
     @property
     def budget(self) -> int:
@@ -49,15 +50,21 @@ class Planning:
         plan = self.within(graph, device, self.budget if use_margin else self.capacity)
         if plan is None and self.limit is None:
             plan = self.least(graph, device)
-            self._least = max(self._least, plan.planned_peak)
+            self.rise_to(plan.planned_peak)
         return plan
+
+    def rise_to(self, peak: int) -> None:
+        self._least = max(self._least, peak)
 
     def within(self, graph: Graph, device: Device, capacity: int) -> Plan | None:
         key = (graph, capacity, *(tier.capacity for tier in device.tiers))
+        if hash(key) in self._hopeless:
+            return None
         plan = self._plans.get(key)
-        return self._remembered(
-            key, plan or plan_within(graph, capacity, device, self.methods, _effort(graph, device))
-        )
+        plan = plan or plan_within(graph, capacity, device, self.methods, _effort(graph, device))
+        if not plan:  # a tiled step asks again each time
+            self._hopeless.append(hash(key))
+        return self._remembered(key, plan)
 
     def least(self, graph: Graph, device: Device) -> Plan:
         key = (graph, "least", *(tier.capacity for tier in device.tiers))

@@ -1,48 +1,82 @@
 """Says why a budget cannot be met, and what would work."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from snugfit.capture.kernel import describe_site
 from snugfit.cost import Device
 from snugfit.errors import BudgetError
-from snugfit.graph import Buffer, Graph, Kind
-from snugfit.planner import bottleneck, least_plan
+from snugfit.graph import Buffer, Graph, Kind, Op
+from snugfit.planner import Plan, bottleneck, least_plan
 from snugfit.training.planning import Planning
 from snugfit.units import format_bytes
 
 
+class Tiled(NamedTuple):
+    """The least that tiles can reach."""
+
+    plan: Plan
+    peak: int  # also in a step whose gradients are there from the start
+    ruleless: frozenset[int]  # the ops of the plan that are large, and run whole
+    disk: int | None  # a larger disk with which the present budget would do
+
+
 def refusal(
-    graphs: Iterable[Graph], device: Device, planning: Planning, unseen: str | None
+    graphs: Iterable[Graph],
+    tiled: Tiled | None,
+    device: Device,
+    planning: Planning,
+    unseen: str | None,
 ) -> BudgetError:
-    """`graphs` are readings of one step. `unseen` says why more of it may follow."""
+    """`graphs` are untiled readings of one step. `unseen` says why more of it may follow."""
     readings = [variant for graph in graphs for variant in {graph, _accumulating(graph)}]
     plans = (least_plan(graph, device, planning.methods, effort=0) for graph in readings)
-    worst = max(plans, key=lambda plan: plan.planned_peak)
-    needed = max(planning.budget_for(worst.planned_peak), planning.budget + 1)
+    worst = max(plans, key=lambda plan: plan.planned_peak, default=None)
+    peak = worst.planned_peak if worst else None
+    if tiled and (peak is None or tiled.peak < peak):
+        worst, peak = tiled.plan, tiled.peak
+    assert worst
+    assert peak
+    needed = max(planning.budget_for(peak), planning.budget + 1)
     graph = worst.graph
     op = graph.ops[bottleneck(graph)]
-    own = op.workspace + sum(
-        graph.buffers[b].nbytes
-        for b in {*op.reads, *op.writes}
-        if not graph.buffers[b].kind.lasting
-    )
     lasting = sum(buffer.nbytes for buffer in graph.buffers if buffer.kind.lasting)
 
     remedies = [f"raise the budget to {format_bytes(needed)}", "use a smaller batch or input"]
-    if missing := [name for name in ("offload", "recompute") if name not in planning.methods]:
+    if missing := [m for m in ("offload", "recompute", "tile") if m not in planning.methods]:
         remedies.append(f"add {' and '.join(map(repr, missing))} to methods")
-    elif sum(tier.capacity for tier in device.tiers) < worst.plain_peak - worst.planned_peak:
+    if tiled and tiled.disk:
+        remedies.append(f"allow {format_bytes(tiled.disk)} of disk (disk_budget={tiled.disk})")
+    elif not (missing or tiled) and sum(t.capacity for t in device.tiers) < worst.plain_peak - peak:
         remedies.append("allow more room to offload to (disk_budget, spill_dir, host_budget)")
     message = (
         f"A budget of {format_bytes(planning.budget)} is too small: this step needs "
         f"{'at least ' if unseen else ''}{format_bytes(needed)} ({needed} bytes).\n"
         f"Memory peaks at {op.name} in {describe_site(op.site)}, which works on "
-        f"{format_bytes(own)}. Weights, gradients, optimizer state, inputs and outputs take up to "
-        f"{format_bytes(lasting)}.\nTo go on, {', or '.join(remedies)}."
+        f"{format_bytes(_own_bytes(graph, op))}. Weights, gradients, optimizer state, inputs and "
+        f"outputs take up to {format_bytes(lasting)}.\nTo go on, {', or '.join(remedies)}."
     )
+    if tiled and (index := bottleneck(tiled.plan.graph)) in tiled.ruleless:
+        message += _no_rule(tiled.plan.graph, tiled.plan.graph.ops[index])
+    elif not tiled and "tile" in planning.methods and op.traffic > planning.budget // 4:
+        message += _no_rule(graph, op)
     if unseen:
         message += f"\nThat figure is a lower bound: {unseen}."
     return BudgetError(message, needed, lower_bound=bool(unseen))
+
+
+def _own_bytes(graph: Graph, op: Op) -> int:
+    touched = (graph.buffers[buffer] for buffer in {*op.reads, *op.writes})
+    return op.workspace + sum(buffer.nbytes for buffer in touched if not buffer.kind.lasting)
+
+
+def _no_rule(graph: Graph, op: Op) -> str:
+    return (
+        f"\n{op.name} in {describe_site(op.site)} has no access rule for this call, so it runs "
+        f"whole, on {format_bytes(_own_bytes(graph, op))}. If each part of its result needs only "
+        "a nearby part of its inputs, register a rule: "
+        "snugfit.register_rule(op, halo={axis: reach})."
+    )
 
 
 def _accumulating(graph: Graph) -> Graph:

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,21 +19,23 @@ from snugfit.capture.rollback import Rollback
 from snugfit.capture.saving import Saver
 from snugfit.capture.signature import Signature, Signer
 from snugfit.capture.sites import Sites
+from snugfit.capture.sources import is_source, read_lazily, write_lazily
+from snugfit.capture.takeover import Pass, Takeover
 from snugfit.capture.tape import Demand
 from snugfit.capture.tensors import storage_key
 from snugfit.capture.values import Value
-from snugfit.errors import BudgetError, SpillError, UnsupportedError
+from snugfit.errors import BudgetError, SourceError, SpillError, UnsupportedError
 from snugfit.reports import Report
-from snugfit.runtime.machine import open_machine
 from snugfit.training import outputs
-from snugfit.training.backward import Follower
-from snugfit.training.driver import Driver
+from snugfit.training.backward import Follower, refuse_second_order
+from snugfit.training.driver import Driver, Way
 from snugfit.training.experience import Experience, Fit
 from snugfit.training.footprint import Footprint
 from snugfit.training.gauge import Tally, warn_of_excess
 from snugfit.training.left_alone import PlainCalls
 from snugfit.training.options import Options
 from snugfit.training.planning import planning_for
+from snugfit.training.recorded_pass import recorded_pass
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -57,11 +60,11 @@ class Session:
         options: Options,
     ) -> None:
         self.device, self._roots = device, roots
-        machine = open_machine(device, options.spill_dir, options.host_budget, options.disk_budget)
+        machine = options.open_machine(device)
         weakref.finalize(self, machine.close).atexit = False
         footprint = Footprint(roots, optimizer, device)
         planning = planning_for(options, machine, footprint.census().present)
-        self._driver = Driver(machine, planning, footprint)
+        self._driver = Driver(machine, planning, footprint.census)
         self._tape = self._driver.tape
         self._saver = Saver(self._tape, self._fetch, self._end_if_idle)
         self._follower = Follower(self._driver, self._saver, self._end_training_step)
@@ -87,7 +90,9 @@ class Session:
         with self._lock:
             self._clear_up()
             planning, signature = self._driver.planning, None
-            if planning.limit is not None:
+            if any(map(is_source, (*args, *kwargs.values()))):
+                function = partial(self._with_sources, function)
+            elif planning.limit is not None:
                 signature = self._signer.sign(root, args, kwargs, self.device.type)
                 fit = None if self._recorded else self._experience.expect(signature)
                 if fit and (peak := self._plain.peak(fit)) <= planning.capacity:
@@ -98,6 +103,15 @@ class Session:
                     return result
             unseen = None if root is self._roots[-1] else "the criterion has not run yet"
             return self._record(function, args, kwargs, signature, unseen)
+
+    def _with_sources(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        def read(item: Any) -> Any:
+            return read_lazily(self._tape, item) if is_source(item) else item
+
+        return function(*map(read, args), **{name: read(item) for name, item in kwargs.items()})
+
+    def write(self, tensor: Tensor, array: Any) -> None:
+        self.apply(partial(write_lazily, self._tape), (tensor, array), {})
 
     def apply(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         with self._lock:
@@ -146,14 +160,19 @@ class Session:
                 self._recover(error, rollback)
                 raise
             try:
+                call = outputs.Call(
+                    nodes, self._follower.expected(), unseen, must_run, bool(unseen)
+                )
                 if self._branched:
-                    unseen = "the model branches on its data, and other data may need more"
-                outputs.deliver(driver, self._follower.expected(), nodes, self, unseen, must_run)
+                    why = "the model branches on its data, and other data may need more"
+                    call = call._replace(unseen=why)
+                outputs.deliver(driver, self._saver, call, self)
             except BaseException:
                 self._undo(rollback)
                 raise
             self._follower.attach(nodes)
             tape.end_call()
+            self._take_over()
             self._signer.ignore_counters(rollback.counters())
             node = weakref.ref(nodes[-1][1]) if nodes else None
             self._recorded.append(_Recorded(signature, standing, self._branched, node))
@@ -161,15 +180,38 @@ class Session:
             self._end_step()
         return result
 
+    def _take_over(self) -> None:
+        """Once a step is tiled, its backward pass has to be recorded too."""
+        if self._tape.is_tiled and (derivatives := self._tape.derivatives()):
+            known = (node.takeover for node in derivatives if node.takeover)
+            takeover = next(known, None) or Takeover(self._backward)
+            for node in derivatives:
+                node.takeover = takeover
+
+    def _backward(self, run: Pass, leaves: list[Tensor], creates_graph: bool) -> Any:
+        refuse_second_order(creates_graph)
+        with self._lock:
+            try:
+                with interrupts.held(), self._working():
+                    result = recorded_pass(run, leaves, self._driver, self._saver, self)
+            except BaseException:
+                self._discard_step()
+                raise
+            self._follower.abandon()
+            self._end_training_step()
+        return result
+
     def _meet(self, outlook: Outlook, unseen: str | None = None, must_run: bool = False) -> None:
         assert outlook.demand
-        if not self._driver.start(outlook, must_run):
+        if not self._driver.start(outlook, Way.FORCED if must_run else Way.ANY):
             raise self._driver.refusal(outlook, unseen)
         self._driver.meet(outlook.demand)
 
     def _recover(self, error: BaseException, rollback: Rollback) -> None:
         """After the model's own exception, what ran before it has had its effect, as always."""
-        if isinstance(error, Exception) and not isinstance(error, BudgetError | SpillError):
+        if isinstance(error, Exception) and not isinstance(
+            error, BudgetError | SpillError | SourceError
+        ):
             try:
                 kept = tuple(slot for slot in self._tape.visible() if not slot.deferred)
                 self._meet(Outlook(Demand("an exception", hand_over=kept)))
@@ -250,8 +292,10 @@ class Session:
             self.report = tally.report(budget)
         if tally.measured_peak > budget:
             self._experience.forget()
+            if tally.tiles > 1:
+                self._driver.tiler.shortfall += tally.measured_peak - planning.capacity
             warn_of_excess(tally.measured_peak, budget)
-        elif not (tally.bytes_offloaded or tally.ops_recomputed):
+        elif not (tally.bytes_offloaded or tally.ops_recomputed or tally.tiles > 1):
             peak = max(tally.plain_peak, tally.measured_peak)
             for call in calls:
                 room = _ROOM_TO_BRANCH if call.branched else 1

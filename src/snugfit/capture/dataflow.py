@@ -1,0 +1,129 @@
+"""Turns what is on a tape into a `Dataflow`, by applying the access rules to its kernels."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from snugfit.capture.forecast import Forecast
+from snugfit.capture.kernel import Kernel
+from snugfit.capture.program import Builder, Measurement, Outlook, Program, Standing
+from snugfit.capture.rules import lowered
+from snugfit.capture.tape import Demand, Tape
+from snugfit.capture.tile_kernel import TileKernel
+from snugfit.capture.values import Value
+from snugfit.graph import Buffer, Kind, Op, Phase, Site
+from snugfit.graph.access import Dataflow
+
+
+@dataclass
+class TiledProgram:
+    flow: Dataflow
+    program: Program  # its kernels are the tape's, lowered
+    fresh_gradients: int  # the bytes of those that do not exist yet
+
+    def install(self, tape: Tape) -> None:
+        """From here on the tape holds the lowered kernels, and no activation changes in place."""
+        tape.kernels = list(self.program.kernels)
+        for change in (change for kernel in tape.kernels for change in kernel.changes):
+            change.snapshot |= not change.old.external
+
+
+def build_dataflow(
+    tape: Tape,
+    outlook: Outlook,
+    standing: Standing,
+    measured: Mapping[int, Measurement],
+    grain: int,
+) -> TiledProgram | None:
+    """None if there is nothing to tile."""
+    assert outlook.demand
+    kernels = [part for kernel in tape.kernels for part in lowered(kernel, grain)]
+    if not (tape.is_tiled or any(isinstance(kernel, TileKernel) for kernel in kernels)):
+        return None
+    forecast = outlook.forecast() if outlook.forecast else Forecast([], [], [], Counter())
+    builder = _Builder(tape, measured, kernels, outlook.pinned)
+    builder.add_all(kernels)
+    seeds = sum(value.nbytes for value in forecast.seeds)
+    builder.add_demand(
+        outlook.demand._replace(workspace=outlook.demand.workspace + seeds), standing.lingering
+    )
+    builder.add_all([part for kernel in forecast.kernels for part in lowered(kernel, grain)])
+    if forecast.kernels:
+        builder.add_end(forecast, standing.optimizer_workspace)
+    builder.add_later(forecast.claimed)
+    program = builder.finish(standing.state)
+    tiled = [builder.by_op.get(op) for op in range(len(program.graph.ops))]
+    access = tuple(k.access if isinstance(k, TileKernel) else None for k in tiled)
+    operands = tuple(
+        tuple(builder.number(ref.value) for ref in k.args) if isinstance(k, TileKernel) else ()
+        for k in tiled
+    )
+    graph = program.graph._replace(done=sum(kernel.done for kernel in kernels))
+    fresh = sum(value.nbytes for value in forecast.gradients)
+    return TiledProgram(Dataflow(graph, access, operands), program, fresh)
+
+
+class _Builder(Builder):
+    def __init__(
+        self,
+        tape: Tape,
+        measured: Mapping[int, Measurement],
+        kernels: list[Kernel],
+        pinned: frozenset[Value],
+    ) -> None:
+        super().__init__(tape, measured)
+        self.program.kernels, self._pinned = kernels, pinned
+        self.by_op: dict[int, Kernel] = {}
+
+    def number(self, value: Value, overwrites: int | None = None) -> int:
+        is_new = value not in self.numbers
+        number = super().number(value)
+        if is_new and value.blocks is not None:
+            blocks = {"tier": value.blocks.tier, "streamed": value.nbytes, "nbytes": 0}
+            self.buffers[number] = self.buffers[number]._replace(**blocks)
+            self.resident.append(number)
+        return number
+
+    def cost(self, key: int, workspace: int) -> tuple[float | None, int]:
+        # Times change from step to step, and each change would be planned afresh.
+        return None, max(workspace, super().cost(key, workspace)[1])
+
+    def add_all(self, kernels: list[Kernel]) -> None:
+        first = len(self.ops)
+        self.add_kernels(kernels)
+        for op, kernel in enumerate(kernels, first):
+            self.by_op[op], described = kernel, self.ops[op]
+            if not kernel.done:
+                self.program.lost.update(
+                    v for v in kernel.reads if not (v.external or self.is_available(v))
+                )
+            pieced = 0 if isinstance(kernel, TileKernel) else self._gathering(kernel.reads)
+            self.ops[op] = described._replace(
+                workspace=described.workspace + pieced,
+                replayable=described.replayable and self._pinned.isdisjoint(kernel.writes),
+            )
+
+    def add_demand(self, demand: Demand, lingering: int) -> None:
+        lost, wanted = self.program.lost, [*demand.reads, *(s.value for s in demand.hand_over)]
+        gathering = self._gathering(wanted)
+        super().add_demand(demand._replace(workspace=demand.workspace + gathering), lingering)
+        self.program.lost |= lost
+        for slot, output in self.handed_over.items():
+            if slot.value.blocks is not None:  # the gathered copy is the output
+                self.buffers[output] = Buffer(slot.value.nbytes, Kind.OUTPUT, site=slot.value.site)
+                end = self.ops[-1]
+                self.ops[-1] = end._replace(workspace=end.workspace - slot.value.nbytes)
+
+    def add_end(self, forecast: Forecast, optimizer_workspace: int | None) -> None:
+        values = (*forecast.seeds, *forecast.gradients)
+        reads = tuple(dict.fromkeys(map(self.number, values)))
+        site = Site("optimizer" if optimizer_workspace else "")
+        self.ops.append(
+            Op("the gradients", reads, (), Phase.RETURN, optimizer_workspace or 0, site=site)
+        )
+
+    def _gathering(self, values: list[Value]) -> int:
+        """The bytes to put these in one piece, laid out as the model's code was told."""
+        in_blocks = [value for value in values if value.blocks is not None]
+        in_flight = max((value.blocks.largest_block for value in in_blocks), default=0)
+        return in_flight + sum(v.nbytes for v in values if v.blocks is not None or v.relaid)

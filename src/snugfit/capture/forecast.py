@@ -1,0 +1,138 @@
+"""Records the kernels that a backward pass is expected to run, so that a tiled forward pass knows
+what to store for it. They never run: the pass itself is recorded afresh."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from snugfit.capture.derivatives import Derivative
+from snugfit.capture.kernel import Kernel
+from snugfit.capture.recorder import Recorder
+from snugfit.capture.rehearsal import Node, derivative_of
+from snugfit.capture.saving import Saver
+from snugfit.capture.tape import Demand
+from snugfit.capture.values import Slot, Value
+from snugfit.graph import Site
+
+Port = tuple[Derivative, int]
+
+
+class Forecast(NamedTuple):
+    kernels: list[Kernel]
+    seeds: list[Value]  # the gradients that the user will send
+    gradients: list[Value]  # those that leave the model as real tensors
+    claimed: Counter[Slot]  # how many of each slot's saves the pass uses up
+
+
+def forecast(saver: Saver, nodes: Iterable[Node], planned: Collection[Port]) -> Forecast:
+    """The gradients for `planned` outputs will come from ops that are recorded too."""
+    tape = saver.tape
+    kernels, slots, was_recording = tape.kernels, dict(tape.slots), saver.recording
+    tape.kernels, saver.recording = [], True
+    try:
+        walk = _Walk(saver, planned)
+        with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            with Recorder(tape, walk, _refuse, saver.pack, backward=True):
+                walk.run(nodes)
+        return Forecast(tape.kernels, walk.seeds, walk.gradients, walk.claimed)
+    finally:
+        tape.kernels, tape.slots, saver.recording = kernels, slots, was_recording
+
+
+def _refuse(demand: Demand) -> None:
+    raise NotImplementedError
+
+
+class _Walk:
+    """Does what autograd's engine would, but calls no hooks and none of the user's code."""
+
+    def __init__(self, saver: Saver, planned: Collection[Port]) -> None:
+        self._tape, self._planned = saver.tape, planned
+        self._site = Site()
+        self._arrived: dict[Node, dict[int, Tensor]] = defaultdict(dict)
+        self._behind_loss: set[Node] = set()
+        self.seeds: list[Value] = []
+        self.gradients: list[Value] = []
+        self.claimed: Counter[Slot] = Counter()
+
+    def here(self) -> Site:
+        return self._site
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        queued = set(nodes)
+        queue = [(-node._sequence_nr(), id(node), node) for node in queued]
+        heapq.heapify(queue)
+        while queue:
+            node = heapq.heappop(queue)[2]
+            for target in self._visit(node):
+                if target not in queued and derivative_of(target):
+                    queued.add(target)
+                    heapq.heappush(queue, (-target._sequence_nr(), id(target), target))
+        for target, ports in self._arrived.items():
+            for gradient in ports.values():
+                self._leave(target, gradient)
+
+    def _visit(self, node: Node) -> list[Node]:
+        derivative = derivative_of(node)
+        assert derivative
+        self._site = derivative.site
+        for port, seed in derivative.exposed.items():
+            if seed.scalar or node not in self._behind_loss:
+                self._seed(node, port, (derivative, port) in self._planned)
+        if not (arrived := self._arrived.pop(node, {})):
+            return []
+        edges = node.next_functions
+        if node in self._behind_loss or any(s.scalar for s in derivative.exposed.values()):
+            self._behind_loss.update(target for target, _ in edges)
+        results = self._call(node, derivative, arrived)
+        for at, (target, port) in enumerate(edges):
+            if target is not None and (results is None or results[at] is not None):
+                self._send(target, port, results and results[at])
+        return [target for target, _ in edges if target in self._arrived]
+
+    def _seed(self, node: Node, port: int, is_planned: bool) -> None:
+        gradient = self._blank(node, port)
+        if not is_planned and self._tape.kernels:
+            self._tape.kernels[-1].parts = []
+            self.seeds.append(self._tape.slot_of(gradient).value)
+        self._send(node, port, gradient)
+
+    def _call(
+        self, node: Node, derivative: Derivative, arrived: dict[int, Tensor]
+    ) -> tuple[Tensor | None, ...] | None:
+        """None for a node that cannot be tried. What it has saved is then kept recoverable."""
+        if isinstance(node, BackwardCFunction) or derivative.is_guessed:
+            return None
+        try:
+            results = node(*(arrived.get(port) for port in range(len(node._input_metadata))))
+        except Exception:
+            return None
+        self.claimed.update(saved.slot for saved in derivative.saved() if saved.slot)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _send(self, target: Node, port: int, gradient: Tensor | None) -> None:
+        wanted = target._input_metadata[port]
+        if wanted.is_nested_tensor:
+            return
+        if gradient is None:
+            gradient = self._blank(target, port)
+        gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
+        earlier = self._arrived[target].get(port)
+        self._arrived[target][port] = gradient if earlier is None else earlier + gradient
+
+    def _blank(self, node: Node, port: int) -> Tensor:
+        wanted = node._input_metadata[port]
+        return torch.empty(wanted.shape, dtype=wanted.dtype, device=self._tape.device)
+
+    def _leave(self, target: Node, gradient: Tensor) -> None:
+        leaf = getattr(target, "variable", None)
+        if leaf is not None and leaf.grad is not None:
+            gradient.sum()  # like adding it to the old one, this needs all of it once
+            self._tape.kernels[-1].parts = []
+        elif not (value := self._tape.slot_of(gradient).value).external:
+            self.gradients.append(value)

@@ -1,0 +1,19 @@
+"""The one table of access rules. Each module here fills in a family of ops."""
+
+from snugfit.capture.rules import (  # noqa: F401
+    attention,
+    convolution,
+    draws,
+    losses,
+    making,
+    normalisation,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    shaping,
+)
+from snugfit.capture.rules.table import RULES, lowered
+
+__all__ = ["RULES", "lowered"]

@@ -1,0 +1,57 @@
+"""Crops and pads tiles."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snugfit.graph.access import Box, Span, extents, overlap, volume
+
+
+def shifted(axis: int, by: int) -> Span:
+    """For an operand that starts at position `by` of the domain."""
+    return Span(axis, low=-by, high=-by)
+
+
+def within(tile: Tensor, box: Box, have: Box) -> Tensor:
+    """A view of a `box` of a tile that covers the box `have`."""
+    pairs = zip(box, have, strict=True)
+    return tile[tuple([slice(start - first, stop - first) for (start, stop), (first, _) in pairs])]
+
+
+def refit(tile: Tensor, have: Box, want: Box, fill: float = 0) -> Tensor:
+    """The box `want`, with `fill` wherever the tile has nothing."""
+    common = overlap(have, want)
+    if common == want:
+        return tile if have == want else within(tile, want, have)
+    result = empty_as(tile, extents(want)).fill_(fill)
+    if volume(common):
+        within(result, common, want).copy_(within(tile, common, have))
+    return result
+
+
+def empty_as(tile: Tensor, shape: Sequence[int]) -> Tensor:
+    """With its axes in memory in the same order as those of `tile`."""
+    order = list(range(tile.dim()))
+    if 0 not in tile.stride():
+        order.sort(key=lambda axis: (-tile.stride(axis), tile.shape[axis] == 1))
+    return torch.empty_permuted(shape, order, dtype=tile.dtype, device=tile.device)
+
+
+def empty_channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
+    rank = len(shape)
+    order = (0, *range(2, rank), 1) if rank > 3 else range(rank)
+    return torch.empty_permuted(shape, [*order], dtype=like.dtype, device=like.device)
+
+
+def channels_last(tile: Tensor) -> Tensor:
+    """Windows run fastest in this format, and a strip of it is one piece of memory."""
+    if tile.dim() < 4:
+        return tile.contiguous()
+    dense = tile.movedim(1, -1).contiguous()
+    return dense.view(-1).view(dense.shape).movedim(-1, 1)  # an axis of one gets its usual stride
+
+
+def each(sizes: Sequence[int], count: int) -> tuple[int, ...]:
+    """torch lets one number stand for all axes."""
+    return tuple(sizes) * count if len(sizes) == 1 else tuple(sizes)

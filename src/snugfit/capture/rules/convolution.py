@@ -1,0 +1,178 @@
+"""Convolutions. Three forms make up a plain or a transposed one and their gradients: each relates
+an *image* to its *windows*, and computes one of those two, or the weight, from the others."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugfit.capture.rules.boxes import channels_last, each, empty_channels_last, refit
+from snugfit.capture.rules.lowering import FIRST, Lowering
+from snugfit.capture.rules.table import rule
+from snugfit.capture.tile_kernel import exact
+from snugfit.capture.values import Ref, Value
+from snugfit.graph.access import Box, Range, Span, Tile, extents
+
+_WEIGHT_COPIES = 4  # reordered, padded, and summed by each thread
+
+
+class _Axis(NamedTuple):
+    stride: int
+    padding: int
+    reach: int  # from the first position of a window to its last
+
+    def under(self, windows: Range) -> Range:
+        first, last = (at * self.stride - self.padding for at in (windows[0], windows[1] - 1))
+        return first, last + self.reach + 1
+
+    def fits(self, image: Range, padding: int, windows: Range) -> bool:
+        room = image[1] - image[0] + 2 * padding - self.reach - 1
+        return image[1] > image[0] and room // self.stride + 1 == windows[1] - windows[0]
+
+
+class _Convolution:
+    def __init__(self, cut: Lowering) -> None:
+        self._cut, self._weight = cut, cut.args.weight
+        kernel = self._weight.layout.shape[2:]
+        self._stride, padding, self._dilation = (
+            each(sizes, len(kernel))
+            for sizes in (cut.args.stride, cut.args.padding, cut.args.dilation)
+        )
+        reaches = ((size - 1) * step for size, step in zip(kernel, self._dilation, strict=True))
+        self._axes = list(map(_Axis, self._stride, padding, reaches))
+        self._pointwise = [0, None, *range(2, 2 + len(kernel))]
+
+    def windows(self, result: Value, image: Ref, bias: Ref | None) -> None:
+        def compute(tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+            part, padding = self._padded(part, tile.boxes[0], tile.box)
+            return torch.convolution(part, weight, bias, *self._geometry(padding))
+
+        self._add(compute, result, result, [(image, self._image_spans()), *self._weights(bias)])
+
+    def image(self, result: Value, windows: Ref, bias: Ref | None) -> None:
+        def compute(tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+            if part.numel():
+                pairs = zip(self._axes, tile.box[2:], tile.boxes[0][2:], strict=True)
+                ranges, padding = zip(*(_least_image(*pair) for pair in pairs), strict=True)
+                have = (*tile.box[:2], *ranges)
+                blank = empty_channels_last(part, extents(have))
+                made = self._backward(channels_last(part), blank, weight, padding, 0)
+                made = refit(made, have, tile.box)
+            else:  # between the windows of a long stride
+                made = empty_channels_last(part, extents(tile.box)).zero_()
+            return made if bias is None else made.add_(bias.view(-1, *[1] * len(self._axes)))
+
+        spans: list[Any] = [0, None]
+        for at, (stride, padding, reach) in enumerate(self._axes, 2):
+            spans.append(Span(at, 1, stride, padding - reach + stride - 1, padding))
+        self._add(compute, result, windows, [(windows, spans), *self._weights(bias)])
+
+    def weight(self, result: Value, image: Ref, windows: Ref, gate: int) -> None:
+        def compute(tile: Tile, part: Tensor, gradient: Tensor) -> Tensor:
+            part, padding = self._padded(part, tile.boxes[0], tile.box)
+            blank = empty_channels_last(part, result.layout.shape)
+            return self._backward(channels_last(gradient), part, blank, padding, 1)
+
+        operands: Any = [(image, self._image_spans()), (windows, self._pointwise)]
+        self._cut.tile(
+            *(compute, windows.layout.shape, operands, [(result, [None] * len(self._pointwise))]),
+            gates=((gate,),),
+            **self._costs(windows),
+        )
+
+    def _add(self, compute: Any, result: Value, windows: Ref | Value, operands: Any) -> None:
+        self._cut.tile(
+            *(compute, result.layout.shape, operands, [(result, self._pointwise)]),
+            gates=FIRST * (len(operands) == 2),
+            **self._costs(windows),
+        )
+
+    def _costs(self, windows: Ref | Value) -> dict[str, Any]:
+        weight = self._weight.layout
+        return {
+            "whole": [1],
+            "flops": 2 * windows.layout.numel * prod(weight.shape[1:]),
+            "workspace": self._cut.kernel.prediction.workspace,
+            "overhead": _WEIGHT_COPIES * weight.nbytes,
+        }
+
+    def _weights(self, bias: Ref | None) -> list[tuple[Ref, list[None]]]:
+        return [(ref, [None] * len(ref.layout.shape)) for ref in (self._weight, bias) if ref]
+
+    def _image_spans(self) -> list[Any]:
+        # With the rows that a stride skips at the end, a strip is one piece of memory.
+        spans = (
+            Span(at, stride, 1, -padding, max(reach - padding, stride - 1))
+            for at, (stride, padding, reach) in enumerate(self._axes, 2)
+        )
+        return [0, None, *spans]
+
+    def _padded(self, part: Tensor, have: Box, windows: Box) -> tuple[Tensor, list[int]]:
+        """The kernel pads both sides alike. A tile at one border is padded here instead."""
+        want, paddings = list(have), []
+        for at, axis in enumerate(self._axes, 2):
+            needed = axis.under(windows[at])
+            padding = have[at][0] - needed[0]
+            if not (padding >= 0 and axis.fits(have[at], padding, windows[at])):
+                want[at], padding = needed, 0
+            paddings.append(padding)
+        return channels_last(refit(part, have, (*want,))), paddings
+
+    def _geometry(self, padding: Sequence[int]) -> tuple[Any, ...]:
+        return (
+            self._stride,
+            padding,
+            self._dilation,
+            False,
+            [0] * len(padding),
+            self._cut.args.groups,
+        )
+
+    def _backward(
+        self, windows: Tensor, image: Tensor, weight: Tensor, padding: Sequence[int], which: int
+    ) -> Tensor:
+        arguments = (windows, image, weight, None, *self._geometry(padding))
+        mask = [at == which for at in range(3)]
+        return torch.ops.aten.convolution_backward.default(*arguments, mask)[which]  # type: ignore[no-any-return]
+
+
+def _least_image(axis: _Axis, wanted: Range, windows: Range) -> tuple[Range, int]:
+    """A part of the image, and a padding, that have just these windows and cover what is wanted."""
+    start, stop = axis.under(windows)
+    padding = max(0, wanted[0] - start)
+    if axis.fits((start + padding, wanted[1]), padding, windows):
+        return (start + padding, wanted[1]), padding
+    padding = max(0, min(padding, stop - wanted[1]))
+    return (start + padding, stop - padding), padding
+
+
+_SUMMARY = "by windows, with a halo; the gradients of weight and bias are summed"
+
+
+@rule("convolution", _SUMMARY)
+def forward(cut: Lowering) -> None:
+    forms = _Convolution(cut)
+    form = forms.image if cut.args.transposed else forms.windows
+    form(cut.result, cut.args.input, cut.args.bias)
+
+
+@rule("convolution_backward", _SUMMARY)
+def backward(cut: Lowering) -> None:
+    forms, gradient, source = _Convolution(cut), cut.args.grad_output, cut.args.input
+    of_source, of_weight, of_bias = cut.results
+    if of_weight:
+        sides = (gradient, source, 0) if cut.args.transposed else (source, gradient, 1)
+        forms.weight(of_weight, *sides)
+    if of_bias:
+        domain = gradient.layout.shape
+        others, dtype = [0, *range(2, len(domain))], exact(gradient.layout.dtype)
+        cut.tile(
+            lambda _, part: part.sum(others, dtype=dtype),
+            *(domain, [(gradient, range(len(domain)))], [(of_bias, [1])]),
+            whole=[1],
+            gates=FIRST,
+        )
+    if of_source:
+        (forms.windows if cut.args.transposed else forms.image)(of_source, gradient, None)

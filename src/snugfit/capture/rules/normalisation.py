@@ -1,0 +1,277 @@
+"""A normalisation is a reduction and then a pointwise op, in both passes. The loop that ends at
+its statistics sees the whole input, so they are those of plain PyTorch."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.capture.rules.lowering import FIRST, Lowering, WholeError, reshaped, trailing
+from snugfit.capture.rules.reductions import merge_moments
+from snugfit.capture.rules.table import rule
+from snugfit.capture.tile_kernel import exact
+from snugfit.capture.values import Ref, Value
+from snugfit.graph.access import Tile
+
+_LIVE = "from statistics of the whole input, merged over tiles"
+
+
+class _Channels:
+    """Batch norm is group norm with a group for each channel, and one *set* for all samples.
+
+    Sums and factors have a row for each set and a column for each channel.
+    """
+
+    def __init__(self, cut: Lowering) -> None:
+        self._cut, self.source = cut, cut.args.input
+        self.shape = shape = self.source.layout.shape
+        self.per_sample = "group_norm" in cut.name
+        self.sets, self.groups = (shape[0], cut.args.group) if self.per_sample else (1, shape[1])
+        self.count = prod(shape) // (self.sets * self.groups)
+        self.dtype = exact(self.source.layout.dtype)
+        self.is_live = bool(cut.get("training", cut.get("train", "no_training" not in cut.name)))
+        self._whole = [1] * self.per_sample
+
+    def table(self, dtype: torch.dtype = torch.float64) -> Value:
+        return self._cut.temporary((self.sets, self.shape[1]), dtype)
+
+    def by_group(self, table: Tensor) -> Tensor:
+        return table.view(self.sets, self.groups, -1)
+
+    def by_channel(self, table: Tensor) -> Tensor:
+        table = table.double().reshape(self.sets, self.groups)
+        return table.repeat_interleave(self.shape[1] // self.groups, 1)
+
+    def reduce(
+        self,
+        function: Any,
+        results: list[Value],
+        tensors: list[Ref],
+        tables: list[Value],
+        **more: Any,
+    ) -> None:
+        """`function` takes the tiles of one set, and its rows of `tables`."""
+
+        def compute(_: Tile, *parts: Tensor) -> list[Tensor]:
+            tiles = (part.split(1) if self.per_sample else [part] for part in parts[: len(tensors)])
+            rows = (part.unbind() for part in parts[len(tensors) :])
+            sets = [function(*of_one_set) for of_one_set in zip(*tiles, *rows, strict=True)]
+            return [torch.stack(column) for column in zip(*sets, strict=True)]
+
+        made = [(result, [0, 1]) for result in results]
+        self._cut.tile(
+            compute, self.shape, self._operands(tensors, tables), made, whole=self._whole, **more
+        )
+
+    def apply(
+        self, function: Any, result: Value, tensors: list[Ref], tables: list[Value], **more: Any
+    ) -> None:
+        def compute(_: Tile, *parts: Tensor) -> Any:
+            rest = [1] * (len(self.shape) - 2)
+            rows = (part.view(*part.shape, *rest) for part in parts[len(tensors) :])
+            return function(*parts[: len(tensors)], *rows)
+
+        is_narrow = self.dtype != self.source.layout.dtype
+        self._cut.tile(
+            *(compute, self.shape, self._operands(tensors, tables)),
+            [(result, range(len(self.shape)))],
+            workspace=3 * self.dtype.itemsize * prod(self.shape) * is_narrow,
+            copies=False,
+            **more,
+        )
+
+    def _operands(self, tensors: list[Ref], tables: list[Value]) -> list[Any]:
+        return [*((t, range(len(self.shape))) for t in tensors), *((t, [0, 1]) for t in tables)]
+
+
+def _moments(part: Tensor) -> tuple[Tensor, ...]:
+    count = part.numel() // part.shape[1]
+    if count == 1:
+        mean, variance = part.flatten(), part.new_zeros(part.shape[1])
+    else:
+        mean, variance = torch.batch_norm_update_stats(
+            _dense(part, exact(part.dtype)), None, None, 0
+        )
+    return torch.full_like(mean, count, dtype=torch.float64), mean, variance
+
+
+def _sums(gradient: Tensor, part: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the gradient, and of its product with the centred input."""
+    part, ones = _dense(part, mean.dtype), torch.ones_like(mean)
+    if gradient.stride() != part.stride() or gradient.dtype != part.dtype:
+        gradient = torch.empty_like(part).copy_(gradient)
+    arguments = (gradient, part, ones, None, None, mean, ones, True, 0.0, [False, True, True])
+    _, product, total = torch.ops.aten.native_batch_norm_backward.default(*arguments)
+    return total, product
+
+
+def _dense(part: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one of the two formats that batch norm's kernels are fast in."""
+    if part.stride(1) == 1 and part.shape[1] > 1:
+        rows = part.movedim(1, -1).reshape(-1, part.shape[1])
+        return rows.to(dtype).contiguous().view(*part.movedim(1, -1).shape).movedim(-1, 1)
+    return part.to(dtype).contiguous()
+
+
+@rule(
+    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _batch_norm_with_update cudnn_batch_norm native_group_norm""",
+    _LIVE,
+)
+def normalise(cut: Lowering) -> None:
+    norm = _Channels(cut)
+    epsilon, momentum = (
+        cut.get("eps", cut.get("epsilon")),
+        cut.get("momentum", cut.get("exponential_average_factor")),
+    )
+    moments = [norm.table() for _ in range(3)] * norm.is_live
+    if norm.is_live:
+        copy = norm.dtype.itemsize * prod(norm.shape) * (norm.dtype != norm.source.layout.dtype)
+        norm.reduce(_moments, moments, [norm.source], [], merge=merge_moments, workspace=copy)
+
+    def finish(weight: Any, bias: Any, running_mean: Any, running_var: Any, *live: Tensor) -> Any:
+        mean, variance = running_mean, running_var
+        if live:
+            means, variances = map(norm.by_group, live)
+            mean, variance = means.mean(2), variances.mean(2) + means.var(2, correction=0)
+            unbiased = variance * norm.count / (norm.count - 1)
+            for running, now in (running_mean, mean), (running_var, unbiased):
+                if running is not None:
+                    running.copy_(momentum * now[0] + (1 - momentum) * running.double())
+        inverse = (variance.double() + epsilon).rsqrt()
+        scale = norm.by_channel(inverse) * (1 if weight is None else weight)
+        shift = (0 if bias is None else bias) - norm.by_channel(mean) * scale
+        return scale, shift, mean, inverse, None
+
+    factors = [norm.table(norm.dtype) for _ in range(2)]
+    state = map(cut.get, ("weight", "bias", "running_mean", "running_var"))
+    cut.whole(
+        finish, [*factors, *cut.results[1:]], *state, *moments[1:], changes=cut.kernel.changes
+    )
+    norm.apply(
+        lambda x, scale, shift: torch.addcmul(shift, x, scale), cut.result, [norm.source], factors
+    )
+
+
+@rule(
+    "native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward native_group_norm_backward",
+    _LIVE,
+)
+def normalise_backward(cut: Lowering) -> None:
+    norm, (of_source, of_weight, of_bias) = _Channels(cut), cut.results
+    norm.is_live = norm.is_live and cut.get("update", True)
+    tensors = [cut.get("grad_out", cut.get("grad_output")), norm.source]
+    inverses = (cut.get(name) for name in ("rstd", "save_invstd", "save_var"))
+    saved = cut.get("mean", cut.get("save_mean")), next(filter(None, inverses), None)
+
+    def prepare(weight: Tensor | None, mean: Tensor, spread: Tensor) -> Any:
+        inverse = norm.by_channel(
+            spread if norm.is_live else (spread.double() + cut.args.eps).rsqrt()
+        )
+        return norm.by_channel(mean), inverse, inverse * (1 if weight is None else weight)
+
+    def finish(mean: Tensor, inverse: Tensor, scale: Tensor, total: Tensor, product: Tensor) -> Any:
+        shift, slope = (norm.by_channel(norm.by_group(scale * s).sum(2)) for s in (total, product))
+        slope = -slope * inverse.square() / norm.count
+        return (product * inverse).sum(0), total.sum(0), slope, -shift / norm.count - slope * mean
+
+    def combine(gradient: Tensor, x: Tensor, scale: Tensor, slope: Tensor, shift: Tensor) -> Tensor:
+        return torch.addcmul(shift, x, slope).addcmul_(gradient, scale)
+
+    mean, inverse, scale, slope, shift = (norm.table(norm.dtype) for _ in range(5))
+    statistics = saved if norm.is_live else (cut.args.running_mean, cut.args.running_var)
+    cut.whole(prepare, [mean, inverse, scale], cut.args.weight, *statistics)
+    if norm.is_live or of_weight or of_bias:
+        sums = [norm.table(), norm.table()]
+        copy = 2 * norm.dtype.itemsize * prod(norm.shape) * (norm.dtype != norm.source.layout.dtype)
+        norm.reduce(_sums, sums, tensors, [mean], gates=FIRST, workspace=copy)
+        cut.whole(finish, [of_weight, of_bias, slope, shift], mean, inverse, scale, *sums)
+    if of_source and norm.is_live:
+        norm.apply(combine, of_source, tensors, [scale, slope, shift])
+    elif of_source:
+        norm.apply(torch.mul, of_source, tensors[:1], [scale], gates=FIRST)
+
+
+_LAYER = "row by row, or from merged statistics if a row is too large"
+
+
+def _layer(cut: Lowering) -> tuple[tuple[int, ...], range, bool]:
+    """The domain, the axes that are normalised, and whether a tile can have all of those."""
+    layout, inner = cut.args.input.layout, cut.args.normalized_shape
+    axes = range(len(layout.shape) - len(inner), len(layout.shape))
+    return tuple(layout.shape), axes, prod(inner) * layout.dtype.itemsize * 4 <= cut.grain
+
+
+@rule("native_layer_norm", _LAYER)
+def layer_norm(cut: Lowering) -> None:
+    (domain, axes, by_rows), source = _layer(cut), cut.args.input
+    if by_rows:
+        operands = [(ref, trailing(ref, domain)) for ref in cut.refs]
+        results = [(result, range(len(domain))) for result in cut.results]
+        return cut.tile(cut.again(), domain, operands, results, whole=axes)
+    dtype, (result, mean, inverse) = exact(source.layout.dtype), cut.results
+
+    def measure(part: Tensor) -> tuple[Tensor, ...]:
+        variance, centre = torch.var_mean(part.to(dtype), [*axes], correction=0, keepdim=True)
+        return torch.full_like(centre, part.numel() // centre.numel()), centre, variance
+
+    def apply(part: Tensor, centre: Tensor, variance: Tensor, *affine: Tensor) -> Tensor:
+        part = (part - centre).mul_((variance + cut.args.eps).rsqrt())
+        part = part.mul_(affine[0]) if cut.args.weight else part
+        return part.add_(affine[-1]) if cut.args.bias else part
+
+    moments = [cut.temporary(mean.layout.shape, dtype) for _ in range(3)]
+    cut.map(measure, moments, source, merge=merge_moments)
+    cut.map(lambda m, v: (m, (v + cut.args.eps).rsqrt()), [mean, inverse], *moments[1:])
+    return cut.map(apply, [result], source, *moments[1:], *cut.refs[1:])
+
+
+@rule("native_layer_norm_backward", _LAYER)
+def layer_norm_backward(cut: Lowering) -> None:
+    domain, axes, by_rows = _layer(cut)
+    if not by_rows:
+        return _large_layer_backward(cut, domain, axes)
+    operands = [(ref, trailing(ref, domain)) for ref in cut.refs]
+    for wanted in [0], [1, 2]:
+        if made := [at for at in wanted if cut.results[at]]:
+            again = cut.again(output_mask=[at in made for at in range(3)])
+            results = [(cut.results[at], trailing(cut.results[at], domain)) for at in made]
+            cut.tile(_picking(again, made), domain, operands, results, whole=axes, gates=FIRST)
+    return None
+
+
+def _picking(compute: Callable[..., Any], wanted: list[int]) -> Callable[..., Any]:
+    return lambda *arguments: list(map(compute(*arguments).__getitem__, wanted))
+
+
+def _large_layer_backward(cut: Lowering, domain: tuple[int, ...], axes: range) -> None:
+    args, (of_source, of_weight, of_bias) = cut.args, cut.results
+    if args.mean.layout.numel != prod(domain[: axes[0]]):
+        raise WholeError
+    rows = (*domain[: axes[0]], *[1] * len(axes))
+    operands = [args.grad_out, args.input, reshaped(args.mean, rows), reshaped(args.rstd, rows)]
+    weight, count = [args.weight] if args.weight else [], prod(domain[axes[0] :])
+    costs: Any = {"workspace": 3 * prod(domain) * exact(args.input.layout.dtype).itemsize}
+
+    def means(gradient: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, *scale: Tensor) -> Any:
+        gradient = gradient * scale[0] if scale else gradient
+        both = gradient, gradient * (x - mean) * inverse
+        return [t.sum([*axes], keepdim=True, dtype=exact(t.dtype)) / count for t in both]
+
+    def combine(gradient: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, *rest: Tensor) -> Any:
+        gradient = gradient * rest[2] if weight else gradient
+        return (gradient - rest[0] - (x - mean) * inverse * rest[1]) * inverse
+
+    def over_rows(part: Tensor) -> Tensor:
+        return part.sum_to_size(part.shape[axes[0] :])
+
+    if of_source:
+        sums = [cut.temporary(rows, exact(args.input.layout.dtype)) for _ in range(2)]
+        cut.map(means, sums, *operands, *weight, **costs)
+        cut.map(combine, [of_source], *operands, *sums, *weight, **costs)
+    if of_weight:
+        cut.map(lambda g, x, m, r: over_rows(g * (x - m) * r), [of_weight], *operands, **costs)
+    if of_bias:
+        cut.map(over_rows, [of_bias], args.grad_out)

@@ -1,0 +1,146 @@
+"""Reductions: each tile gives a partial result, and those are merged."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.capture.rules.lowering import Lowering, WholeError
+from snugfit.capture.rules.table import POINTWISE, RULES, rule
+from snugfit.capture.tile_kernel import exact
+from snugfit.capture.values import Value
+from snugfit.graph.access import Box, Tile
+
+
+class Reduction:
+    def __init__(self, cut: Lowering) -> None:
+        self._cut, self.source = cut, cut.refs[0]
+        self.shape, self.dtype = self.source.layout.shape, self.source.layout.dtype
+        dim, rank = cut.get("dim"), len(self.shape)
+        if not rank:
+            raise WholeError
+        dims = [dim] if isinstance(dim, int) else dim or range(rank)
+        self.dims, self.keepdim = sorted(d % rank for d in dims), bool(cut.get("keepdim"))
+        self.count = prod(self.shape[dim] for dim in self.dims)
+        self._kept = [None if a in self.dims else a for a in range(rank)]
+        self._kept = [axis for axis in self._kept if self.keepdim or axis is not None]
+
+    def add(self, compute: Callable[..., Any], results: Sequence[Value], **more: Any) -> None:
+        operands = [(self.source, range(len(self.shape)))]
+        more.setdefault("workspace", self._cut.kernel.prediction.workspace)
+        self._cut.tile(compute, self.shape, operands, [(r, self._kept) for r in results], **more)
+
+    def temporary(self, dtype: torch.dtype) -> Value:
+        return self._cut.temporary(self._cut.result.layout.shape, dtype)
+
+
+def merge_moments(totals: list[Tensor], parts: list[Tensor]) -> None:
+    """Of (count, mean, variance), with no difference of large squares (Chan et al., 1979)."""
+    (count, mean, variance), (more, other_mean, other_variance) = totals, parts
+    share, gap = more / count.add_(more), other_mean - mean
+    variance.lerp_(other_variance, share).add_(gap.square() * share * (1 - share))
+    mean.addcmul_(gap, share)
+
+
+def _keep(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., None]:
+    def merge(totals: list[Tensor], parts: list[Tensor]) -> None:
+        (best, place), (value, index) = totals, parts
+        ties = (value == best) | (value.isnan() & best.isnan())
+        wins = torch.where(ties, index < place, beats(value, best) | value.isnan())
+        best.copy_(torch.where(wins, value, best))
+        place.copy_(torch.where(wins, index, place))
+
+    return merge
+
+
+keep_greater, _keep_less = _keep(torch.gt), _keep(torch.lt)
+
+
+def rebased(local: Tensor, box: Box, shape: Sequence[int]) -> Tensor:
+    """Turns flat indices into a box into flat indices into the tensor that it is a box of."""
+    flat, unit = torch.zeros_like(local), 1
+    for (start, stop), size in zip(reversed(box), reversed(shape), strict=True):
+        flat.add_(local % (stop - start) + start, alpha=unit)
+        local, unit = local // (stop - start), unit * size
+    return flat
+
+
+@rule("sum mean", "summed over tiles")
+def total(cut: Lowering) -> None:
+    over, dtype = Reduction(cut), exact(cut.result.layout.dtype)
+
+    def compute(_: Tile, part: Tensor) -> Tensor:
+        summed = part.sum(over.dims, keepdim=over.keepdim, dtype=dtype)
+        return summed.div_(over.count) if cut.name == "mean" else summed
+
+    if dtype == cut.result.layout.dtype:
+        return over.add(compute, cut.results, gates=((0,),), copies=False)
+    over.add(compute, [wide := over.temporary(dtype)], gates=((0,),), copies=False)
+    return cut.map(lambda part: part, cut.results, wide)
+
+
+@rule("amax amin any all logsumexp prod", "merged over tiles")
+def extreme(cut: Lowering) -> None:
+    merges = {"amax": torch.maximum, "amin": torch.minimum, "any": torch.logical_or}
+    merges |= {"max": torch.maximum, "min": torch.minimum, "all": torch.logical_and}
+    merges |= {"logsumexp": torch.logaddexp, "prod": torch.mul}
+    pair: Any = merges[cut.name]
+    Reduction(cut).add(cut.again(), cut.results, merge=lambda a, b: a[0].copy_(pair(a[0], b[0])))
+
+
+@rule("max min argmax argmin", "the first of the greatest or least over tiles")
+def arg_extreme(cut: Lowering) -> None:
+    if cut.get("other"):
+        return RULES[POINTWISE].lower(cut)
+    if "arg" not in cut.name and len(cut.results) == 1:
+        return extreme(cut)
+    over, is_max = Reduction(cut), cut.name.endswith("max")
+
+    def compute(tile: Tile, part: Tensor) -> tuple[Tensor, Tensor]:
+        is_flat = len(over.dims) > 1
+        lines = (part.flatten(), 0) if is_flat else (part, over.dims[0])
+        value, at = (torch.max if is_max else torch.min)(*lines, keepdim=over.keepdim)
+        at = rebased(at, (*(tile.box[d] for d in over.dims),), [over.shape[d] for d in over.dims])
+        shape = cut.result.layout.shape if is_flat else value.shape
+        return value.view(shape), at.view(shape)
+
+    results = [over.temporary(over.dtype), cut.result] if "arg" in cut.name else cut.results
+    return over.add(compute, results, merge=keep_greater if is_max else _keep_less)
+
+
+@rule("var std var_mean std_mean", "from the count, mean and variance of each tile")
+def variance(cut: Lowering) -> None:
+    over, correction = Reduction(cut), cut.get("correction")
+    if over.dtype.is_complex:
+        raise WholeError
+    dtype, freedom = (
+        exact(over.dtype),
+        max(0, over.count - (1 if correction is None else correction)),
+    )
+
+    def compute(_: Tile, part: Tensor) -> tuple[Tensor, ...]:
+        spread, mean = torch.var_mean(part.to(dtype), over.dims, correction=0, keepdim=over.keepdim)
+        return torch.full_like(mean, part.numel() // mean.numel()), mean, spread
+
+    def finish(mean: Tensor, spread: Tensor) -> Any:
+        spread = spread * over.count / freedom
+        return (spread.sqrt() if "std" in cut.name else spread, mean)[: len(cut.results)]
+
+    moments = [over.temporary(dtype) for _ in range(3)]
+    over.add(compute, moments, merge=merge_moments, workspace=prod(over.shape) * dtype.itemsize)
+    cut.map(finish, cut.results, *moments[1:])
+
+
+@rule("linalg_vector_norm", "merged over tiles")
+def norm(cut: Lowering) -> None:
+    order = cut.args.ord
+    if not order > 0:
+        raise WholeError
+
+    def merge(totals: list[Tensor], parts: list[Tensor]) -> None:
+        both = torch.stack([totals[0], parts[0].to(totals[0].dtype)])
+        totals[0].copy_(torch.linalg.vector_norm(both, order, 0))
+
+    Reduction(cut).add(cut.again(), cut.results, merge=merge)

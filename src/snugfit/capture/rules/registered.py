@@ -1,0 +1,66 @@
+"""Rules that users give for ops of their own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.capture.operators import leaves
+from snugfit.capture.rules.boxes import refit
+from snugfit.capture.rules.lowering import Lowering, WholeError
+from snugfit.capture.rules.table import RULES, Rule
+from snugfit.graph.access import Span, Tile
+
+
+def register(op: Any, halo: Mapping[int, int]) -> None:
+    op = getattr(op, "_opoverload", op)  # what `torch.library.custom_op` returns
+    op = getattr(op, "default", op)
+    if not isinstance(op, torch._ops.OpOverload):
+        raise TypeError(
+            f"op must be an operator, such as torch.ops.mylib.blur, not {type(op).__name__}. "
+            "Make a function into one with torch.library.custom_op."
+        )
+    if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+        raise ValueError(f"{op} changes its arguments or draws random numbers, so it has no tiles")
+    reaches = dict(halo) if isinstance(halo, Mapping) else {}
+    if not reaches or not all(type(a) is type(n) is int and n >= 0 for a, n in reaches.items()):
+        raise ValueError(
+            f"halo={halo!r}: it maps each axis that may be cut to a reach of 0 or more"
+        )
+    name = op._schema.name.removeprefix("aten::")
+    RULES[name] = Rule(lambda cut: _lower(cut, reaches), f"registered, with halo={reaches}")
+
+
+def _lower(cut: Lowering, halo: dict[int, int]) -> None:
+    domain, again = tuple(cut.result.layout.shape), cut.again()
+    rank = len(domain)
+    reaches = {axis % rank: reach for axis, reach in halo.items() if -rank <= axis < rank}
+
+    def is_cut(shape: tuple[int, ...]) -> bool:
+        return len(shape) == rank and all(shape[axis] == domain[axis] for axis in reaches)
+
+    cut_operands = [is_cut(ref.layout.shape) for ref in cut.refs]
+    if not (any(cut_operands) and all(r and is_cut(r.layout.shape) for r in cut.results)):
+        raise WholeError
+
+    def compute(tile: Tile, *parts: Tensor) -> list[Tensor]:
+        seen, tiles = tile.boxes[cut_operands.index(True)], []
+        for part in leaves(again(tile, *(part.contiguous() for part in parts))):
+            have = tuple(seen[a] if a in reaches else (0, n) for a, n in enumerate(part.shape))
+            want = tuple(tile.box[a] if a in reaches else have[a] for a in range(rank))
+            tiles.append(refit(part, have, want))
+        return tiles
+
+    spans = [
+        Span(a, low=-reaches[a], high=reaches[a]) if a in reaches else None for a in range(rank)
+    ]
+    operands: Any = [
+        (ref, spans if follows else [None] * len(ref.layout.shape))
+        for ref, follows in zip(cut.refs, cut_operands, strict=True)
+    ]
+    results = [(result, range(rank)) for result in cut.results]
+    whole = set(range(rank)) - set(reaches)
+    cut.tile(
+        compute, domain, operands, results, whole=whole, workspace=cut.kernel.prediction.traffic
+    )

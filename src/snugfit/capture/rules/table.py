@@ -1,0 +1,65 @@
+"""Finds a kernel's rule, and applies it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from snugfit.capture.kernel import Kernel
+from snugfit.capture.operators import leaves
+from snugfit.capture.rules.lowering import Lowering, WholeError
+from snugfit.capture.values import Ref
+
+Lower = Callable[[Lowering], None]
+
+
+class Rule(NamedTuple):
+    lower: Lower
+    summary: str  # for the docs
+
+
+POINTWISE = "every op that torch tags as pointwise"
+RULES: dict[str, Rule] = {}  # by op name; an op in place goes by the name of its plain form
+
+
+def rule(names: str, summary: str) -> Callable[[Lower], Lower]:
+    def register(lower: Lower) -> Lower:
+        RULES.update(dict.fromkeys(names.split(), Rule(lower, summary)))
+        return lower
+
+    return register
+
+
+def rule_for(op: Any) -> Rule | None:
+    if not isinstance(op, torch._ops.OpOverload):
+        return getattr(op, "rule", None)
+    if op.namespace != "aten":
+        return RULES.get(op._schema.name)
+    name = op.overloadpacket.__name__
+    found = RULES.get(name) or RULES.get(name.removesuffix("_"))
+    return found or (RULES[POINTWISE] if torch.Tag.pointwise in op.tags else None)
+
+
+def lowered(kernel: Kernel, grain: int) -> list[Kernel]:
+    """Kernels that do the same, and can be tiled. One that is small or has no rule is itself."""
+    if kernel.parts is None:
+        kernel.parts = []
+        if (found := rule_for(kernel.op)) and _is_worth_cutting(kernel, grain):
+            try:
+                cut = Lowering(kernel, grain)
+                found.lower(cut)
+                kernel.parts = cut.finished()
+            except WholeError:
+                pass
+    return kernel.parts or [kernel]
+
+
+def _is_worth_cutting(kernel: Kernel, grain: int) -> bool:
+    arguments = leaves([kernel.args, *kernel.kwargs.values()])
+    sizes = [item.layout.nbytes for item in arguments if isinstance(item, Ref)]
+    if 0 in sizes and kernel.operator.name != "cat" and "batch_norm" not in kernel.operator.name:
+        return False
+    sizes += [value.nbytes for value in kernel.results if value]
+    # A small view of a large tensor counts, or all of that would be needed in memory.
+    sizes += [value.nbytes for value in kernel.reads if not value.external]
+    return max(sizes, default=0) > grain

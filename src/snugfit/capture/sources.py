@@ -1,0 +1,165 @@
+"""Inputs that are read, and outputs that are written, box by box."""
+
+import mmap
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.capture import engine, settings
+from snugfit.capture.kernel import Kernel
+from snugfit.capture.operators import Operator, Treatment
+from snugfit.capture.prediction import Fresh, Prediction
+from snugfit.capture.rules.lowering import Lowering
+from snugfit.capture.rules.table import Rule
+from snugfit.capture.tape import Tape
+from snugfit.capture.tensors import Layout
+from snugfit.capture.values import Ref, Value
+from snugfit.errors import SourceError
+from snugfit.graph import Kind, Site
+from snugfit.graph.access import Box, Tile, extents, whole
+
+
+def is_source(item: Any) -> bool:
+    """A `RegionSource`, a `numpy.memmap`, or an array in chunks such as zarr's."""
+    if isinstance(item, Tensor) or not (hasattr(item, "shape") and hasattr(item, "dtype")):
+        return False
+    return isinstance(item, np.memmap) or hasattr(item, "read") or hasattr(item, "chunks")
+
+
+def layout_of(source: Any, device: torch.device) -> Layout:
+    try:
+        shape = torch.Size(map(int, source.shape))
+        dtype = source.dtype
+        if not isinstance(dtype, torch.dtype):
+            dtype = torch.from_numpy(np.empty(0, np.dtype(dtype).newbyteorder("="))).dtype
+        stride = torch.empty(shape, device="meta").stride()
+    except (TypeError, ValueError, RuntimeError) as error:
+        described = f"shape {source.shape!r} and dtype {source.dtype!r}"
+        raise TypeError(f"a {type(source).__name__} of {described} is no tensor: {error}") from None
+    return Layout(dtype, shape, stride, 0, device)
+
+
+def read_lazily(tape: Tape, source: Any) -> Tensor:
+    """A placeholder, and on the tape the kernel that fills it."""
+    with settings.bare():
+        reader = _Reader(source, layout_of(source, tape.device))
+        return _record(tape, reader, "a read of the input", (), reader.layout, replayable=True)
+
+
+def write_lazily(tape: Tape, tensor: Tensor, array: Any) -> Tensor:
+    """Records the write. It is done when the placeholder that this returns is asked for."""
+    with settings.bare():
+        ref = Ref(tape.slot_of(tensor).value, Layout.of(tensor))
+        receipt = Layout(torch.int64, torch.Size(), (), 0, tape.device)
+        return _record(tape, Writer(array), "a write of the output", (ref,), receipt, False)
+
+
+def _record(
+    tape: Tape, op: Any, name: str, refs: tuple[Ref, ...], layout: Layout, replayable: bool
+) -> Tensor:
+    value = Value(layout.nbytes, Kind.ACTIVATION, layout)
+    nbytes = max(tensor.nbytes for tensor in (layout, *(ref.layout for ref in refs)))
+    made: Any = [Fresh(layout, layout.nbytes)]
+    prediction = Prediction(hash((name, layout, nbytes)), made, None, 0, nbytes, nbytes)
+    operator = Operator(name, Treatment.KERNEL, (), False, replayable, False)
+    tape.kernels.append(
+        Kernel(
+            *(op, operator, prediction, refs, {}, [ref.value for ref in refs], Site()),
+            *(settings.current(), replayable, None, engine.next_sequence() - 1, [value]),
+        )
+    )
+    return tape.placeholder(value)
+
+
+class _Reader:
+    """Called with no tile, it reads all."""
+
+    def __init__(self, source: Any, layout: Layout) -> None:
+        self._source, self.layout = source, layout
+        self.rule = Rule(self._lower, "")
+
+    def _lower(self, cut: Lowering) -> None:
+        shape = self.layout.shape
+        results = [(cut.result, range(len(shape)))]
+        # The source's own array, for this tile and for the next.
+        cut.tile(self, shape, [], results, workspace=2 * self.layout.nbytes)
+
+    def __call__(self, tile: Tile | None = None) -> Tensor:
+        return self._tensor(self._read(tile.box if tile else whole(self.layout.shape)))
+
+    @cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "snugfit-source")  # it ends when this reader is dropped
+
+    def ahead(self, tile: Tile) -> Callable[[], Sequence[Tensor]]:
+        future = self._thread.submit(self._read, tile.box)
+        return lambda: [self._tensor(future.result())]
+
+    def _read(self, box: Box) -> Tensor:
+        source, slices = self._source, tuple(slice(*part) for part in box)
+        asked = f"{type(source).__name__} was asked for the box [{_text(box)}] and"
+        try:
+            part = source.read(slices) if hasattr(source, "read") else source[slices]
+            if not isinstance(part, Tensor):
+                part = np.asarray(part)
+                part = torch.from_numpy(np.array(part, part.dtype.newbyteorder("="), order="C"))
+            _unmap(source)
+        except Exception as error:
+            raise SourceError(f"{asked} failed: {error!r}") from error
+        if part.shape != extents(box) or part.dtype != self.layout.dtype:
+            raise SourceError(
+                f"{asked} returned shape {tuple(part.shape)} of {part.dtype}, where shape "
+                f"{extents(box)} of {self.layout.dtype} was expected"
+            )
+        return part
+
+    def _tensor(self, part: Tensor) -> Tensor:
+        return torch.empty(part.shape, dtype=part.dtype, device=self.layout.device).copy_(
+            part.detach()
+        )
+
+
+class Writer:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.rule = Rule(self._lower, "")
+
+    def _lower(self, cut: Lowering) -> None:
+        (ref,) = cut.kernel.args
+        shape = ref.layout.shape
+        operands, results = [(ref, range(len(shape)))], [(cut.result, [])]
+        cut.tile(
+            self._write, shape, operands, results, workspace=4 * prod(shape) + ref.layout.nbytes
+        )
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self._write(Tile(whole(tensor.shape), ()), tensor)
+
+    def _write(self, tile: Tile, part: Tensor) -> Tensor:
+        plain = part.float() if part.dtype is torch.bfloat16 else part  # numpy has no such type
+        try:
+            self._array[tuple(slice(*extent) for extent in tile.box)] = plain.numpy(force=True)
+            _unmap(self._array)
+        except Exception as error:
+            name = type(self._array).__name__
+            raise SourceError(
+                f"writing the box [{_text(tile.box)}] to {name} failed: {error!r}"
+            ) from error
+        return torch.zeros((), dtype=torch.int64, device=part.device)
+
+
+def _text(box: Box) -> str:
+    return ", ".join(f"{start}:{stop}" for start, stop in box)
+
+
+def _unmap(array: Any) -> None:
+    """Pages of a mapped file count as the process's memory until it lets go of them."""
+    is_shared = isinstance(array, np.memmap) and array.mode != "c"
+    if is_shared and array._mmap is not None and hasattr(mmap, "MADV_DONTNEED"):
+        array._mmap.madvise(mmap.MADV_DONTNEED)

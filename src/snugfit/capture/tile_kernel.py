@@ -1,0 +1,70 @@
+"""A kernel that computes any part of its work, from the parts of its operands that this needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.capture import settings
+from snugfit.capture.kernel import Kernel, describe_site
+from snugfit.capture.tensors import storage_key
+from snugfit.graph.access import Access, Tile, extents
+
+Merge = Callable[[list[Tensor], list[Tensor]], None]
+
+
+def exact(dtype: torch.dtype) -> torch.dtype:
+    """The type that torch's kernels sum in."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
+def add_up(totals: list[Tensor], parts: list[Tensor]) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        total.add_(part)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class TileKernel(Kernel):
+    """Its `args` are its operands. Its `op` takes a `Tile`, and their tiles."""
+
+    access: Access
+    merge: Merge
+
+    def compute(self, tile: Tile, operands: list[Tensor]) -> Sequence[Tensor]:
+        try:
+            with settings.applied(self.settings):
+                returned = self.op(tile, *operands)
+        except Exception as error:
+            error.add_note(f"In a tile of {self.operator.name} of {describe_site(self.site)}.")
+            raise
+        taken, tiles = {storage_key(operand) for operand in operands}, []
+        made = (returned,) if isinstance(returned, Tensor) else returned
+        for part, value, result in zip(made, self.results, self.access.results, strict=True):
+            assert value
+            if part.shape != (shape := extents(result.made(tile.box))):
+                raise RuntimeError(
+                    f"the access rule of {self.operator.name} is wrong: a tile of it in "
+                    f"{describe_site(self.site)} has shape {tuple(part.shape)}, not {shape}"
+                )
+            # A view of an operand would keep all of it alive, unknown to the plan.
+            tiles.append(part.to(value.layout.dtype, copy=storage_key(part) in taken))
+            taken.add(storage_key(tiles[-1]))
+        return tiles
+
+    def ahead(self, tile: Tile) -> Callable[[], Sequence[Tensor]] | None:
+        start: Any = getattr(self.op, "ahead", None)
+        return start and start(tile)  # type: ignore[no-any-return]
+
+    def operand(self, position: int) -> Tensor:
+        return self.args[position].tensor()  # type: ignore[no-any-return]
+
+    def sum_type(self, position: int) -> tuple[torch.dtype, torch.device]:
+        dtype, *_, device = self.results[position].layout[:5]  # type: ignore[union-attr]
+        return exact(dtype), device
+
+    def zeros(self, position: int, shape: tuple[int, ...]) -> Tensor:
+        layout = self.args[position].layout
+        order = sorted(range(len(shape)), key=lambda axis: -layout.stride[axis])
+        return torch.empty_permuted(shape, order, dtype=layout.dtype, device=layout.device).zero_()

@@ -1,0 +1,142 @@
+"""Access rules: which part of its operands a part of an op's work needs.
+
+An op's work is a *domain*, with one axis for each way to cut it. A *box* is a half-open range on
+each axis of a domain or of a tensor.
+"""
+
+from math import prod
+from typing import NamedTuple
+
+from snugfit.graph.graph import Graph
+
+Shape = tuple[int, ...]
+Range = tuple[int, int]
+Box = tuple[Range, ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple([(0, size) for size in shape])
+
+
+def extents(box: Box) -> Shape:
+    return tuple([stop - start for start, stop in box])
+
+
+def volume(box: Box) -> int:
+    return prod([stop - start for start, stop in box])
+
+
+def overlap(one: Box, other: Box) -> Box:
+    pairs = zip(one, other, strict=True)
+    return tuple([(max(a, c), max(a, c, min(b, d))) for (a, b), (c, d) in pairs])
+
+
+def hull(one: Box, other: Box) -> Box:
+    return tuple([(min(a, c), max(b, d)) for (a, b), (c, d) in zip(one, other, strict=True)])
+
+
+class Span(NamedTuple):
+    """Position `i` on an axis of the domain needs the positions from `(i * step + low) // per`
+    to `(i * step + high) // per` of an operand, as far as those exist.
+
+    The defaults are a pointwise op. `step` is the stride of a window, `per` of an inverse one.
+    """
+
+    axis: int
+    step: int = 1
+    per: int = 1
+    low: int = 0
+    high: int = 0
+
+    def of(self, part: Range, size: int) -> Range:
+        start = min(size, max(0, (part[0] * self.step + self.low) // self.per))
+        stop = min(size, ((part[1] - 1) * self.step + self.high) // self.per + 1)
+        return start, max(start, stop)
+
+    @property
+    def has_halo(self) -> bool:
+        return self.high - self.low >= self.step
+
+
+class Strand(NamedTuple):
+    """A strided view is a few of these: axes of the buffer that are laid end to end, and the axes
+    of the view that walk along them."""
+
+    axes: tuple[int, ...]  # outermost first
+    offset: int
+    steps: tuple[tuple[int, int], ...]  # an axis of the view, and its step
+
+    def first(self, box: Box) -> int:
+        return self.offset + sum([box[axis][0] * step for axis, step in self.steps])
+
+    def last(self, box: Box) -> int:
+        return self.offset + sum([(box[axis][1] - 1) * step for axis, step in self.steps])
+
+
+class Operand(NamedTuple):
+    shape: Shape
+    itemsize: int
+    spans: tuple[Span | None, ...]  # None for an axis that is needed whole
+    base: Shape | None  # of its buffer; None if that has to be in memory in one piece
+    view: tuple[Strand, ...] | None = None  # None if it is the buffer as it is
+
+    def needed(self, part: Box) -> Box:
+        pairs = zip(self.spans, self.shape, strict=True)
+        return tuple([span.of(part[span.axis], n) if span else (0, n) for span, n in pairs])
+
+    def in_buffer(self, box: Box) -> Box:
+        """The least box of the buffer that holds a box of the view."""
+        if self.view is None or self.base is None:
+            return box
+        found = list(whole(self.base))
+        for strand in self.view:
+            first, last = strand.first(box), strand.last(box)
+            inner = prod([self.base[axis] for axis in strand.axes])
+            for axis in strand.axes:
+                inner //= self.base[axis]
+                (low, first), (high, last) = divmod(first, inner), divmod(last, inner)
+                found[axis] = low, high + 1
+                if low != high:
+                    break
+        return tuple(found)
+
+
+class Result(NamedTuple):
+    shape: Shape
+    itemsize: int
+    axes: tuple[int | None, ...]  # of the domain; None for an axis that is made whole
+
+    def made(self, part: Box) -> Box:
+        pairs = zip(self.axes, self.shape, strict=True)
+        return tuple([(0, size) if axis is None else part[axis] for axis, size in pairs])
+
+
+class Access(NamedTuple):
+    """An axis of the domain that a result lacks is reduced: if it is cut, parts are merged."""
+
+    domain: Shape
+    cuttable: tuple[int, ...]
+    operands: tuple[Operand, ...]
+    results: tuple[Result, ...]
+    gates: tuple[tuple[int, ...], ...] = ()  # where one of these sets of operands is zero, so is it
+    copies: bool = True  # its kernel may copy tiles into a layout that it likes
+    overhead: int = 0  # workspace that does not shrink with the tile
+
+    @property
+    def reduced(self) -> set[int]:
+        return {a for a in self.cuttable if any(a not in result.axes for result in self.results)}
+
+
+class Tile(NamedTuple):
+    """What an op is told about the part that it computes."""
+
+    box: Box  # of the domain
+    boxes: tuple[Box, ...]  # of each operand
+
+
+class Dataflow(NamedTuple):
+    """A graph with no ops in place, and the access rules of its ops. An op with none runs whole."""
+
+    graph: Graph
+    access: tuple[Access | None, ...]
+    operands: tuple[tuple[int, ...], ...]  # for each op, the buffer of each operand

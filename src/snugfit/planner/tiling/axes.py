@@ -1,0 +1,182 @@
+"""Finds the *directions* that run through a graph, such as batch, height or tokens, and picks
+those along which each op is cut. A poor pick costs time or memory, and never changes a result."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from math import prod
+from typing import NamedTuple
+
+from snugfit.graph import Kind
+from snugfit.graph.access import Access, Dataflow, Operand
+
+_AS_GOOD = 0.9  # a direction that runs through this share of the best one's bytes is as good
+_OF_WEIGHTS = 0.5  # a direction that a weight has is more likely features than data
+_DEEPEST_FOLD = 3
+
+
+class Course(NamedTuple):
+    """A direction within an axis. An axis has several if a reshape has folded them together."""
+
+    direction: int
+    axis: int
+    size: int
+    unit: int
+
+
+class Cutting(NamedTuple):
+    courses: tuple[Course, ...]  # those to cut along, outermost first
+    merges: bool  # one of them is reduced, so its results are complete only after the loop
+    follows: tuple[frozenset[int], ...]  # for each operand, the directions that cut it too
+    haloed: frozenset[int]
+    nbytes: int  # of its largest tensor
+
+    @property
+    def directions(self) -> set[int]:
+        return {course.direction for course in self.courses}
+
+
+def largest(access: Access) -> int:
+    tensors = (*access.operands, *access.results)
+    return max(prod(tensor.shape) * tensor.itemsize for tensor in tensors)
+
+
+def choose_cuttings(flow: Dataflow, grain: int) -> dict[int, Cutting]:
+    """For each op with a rule and a tensor of more than `grain` bytes."""
+    rules = {op: a for op, a in enumerate(flow.access) if a and largest(a) > grain}
+    directions = _Directions(flow, rules)
+    courses = {op: list(directions.courses(op, access)) for op, access in rules.items()}
+    score: Counter[int] = Counter()
+    of_weights: set[int] = set()
+    for op, access in rules.items():
+        score.update(dict.fromkeys((c.direction for c in courses[op]), largest(access)))
+        for operand, buffer in zip(access.operands, flow.operands[op], strict=True):
+            if flow.graph.buffers[buffer].kind is Kind.WEIGHT:
+                of_weights |= _along(operand, courses[op])
+    merit = {d: nbytes * (_OF_WEIGHTS if d in of_weights else 1) for d, nbytes in score.items()}
+    return {op: _cutting(access, courses[op], merit, grain) for op, access in rules.items()}
+
+
+def _along(operand: Operand, courses: list[Course]) -> frozenset[int]:
+    axes = {span.axis for span in operand.spans if span}
+    return frozenset(course.direction for course in courses if course.axis in axes)
+
+
+def _cutting(access: Access, courses: list[Course], merit: dict[int, float], grain: int) -> Cutting:
+    nbytes, chosen = largest(access), []
+    ranked = sorted(courses, key=lambda course: -merit[course.direction])
+    for course in ranked:
+        is_short = prod(c.size for c in chosen) * grain < nbytes
+        if is_short or merit[course.direction] >= _AS_GOOD * merit[ranked[0].direction]:
+            chosen.append(course)
+    # Parts are merged in memory, so a large result that can be cut is cut instead.
+    reduced = access.reduced
+    merged = [r for r in access.results if not reduced <= set(r.axes)]
+    is_large = any(4 * prod(result.shape) * result.itemsize > nbytes for result in merged)
+    if is_large and prod(c.size for c in chosen if c.axis not in reduced) * grain >= nbytes:
+        chosen = [course for course in chosen if course.axis not in reduced]
+    chosen = [course for course in courses if course in chosen]
+    # A tile that spans a short direction whole is still a small one.
+    long = [c for c in chosen if c.size >= min(8, max(other.size for other in chosen))]
+    halos = {s.axis for operand in access.operands for s in operand.spans if s and s.has_halo}
+    return Cutting(
+        tuple(chosen),
+        merges=any(course.axis in reduced for course in chosen),
+        follows=tuple(_along(operand, long) for operand in access.operands),
+        haloed=frozenset(course.direction for course in chosen if course.axis in halos),
+        nbytes=nbytes,
+    )
+
+
+class _Directions:
+    """A union-find over the axes of domains and of buffers. The largest tensors are linked first,
+    and two axes of one op never join: the queries and keys of attention stay apart."""
+
+    def __init__(self, flow: Dataflow, rules: dict[int, Access]) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._parent: list[int] = []
+        self._owners: list[set[Hashable]] = []
+        self._links: list[tuple[int, int, int]] = []
+        self._found: list[tuple[int, int, list[tuple[int, int]]]] = []
+        for op, access in rules.items():
+            for result, buffer in zip(access.results, flow.graph.ops[op].writes, strict=True):
+                for at, axis in enumerate(result.axes):
+                    if axis is not None and result.shape[at] > 1:
+                        ends = self._node(op, axis), self._node(~buffer, at)
+                        self._links.append((prod(result.shape), *ends))
+            for operand, buffer in zip(access.operands, flow.operands[op], strict=True):
+                self._link(op, operand, buffer)
+        for _, one, other in sorted(self._links, key=lambda link: -link[0]):
+            self._join(one, other)
+        self._folds: dict[int, list[tuple[int, int]]] = {}
+        for _ in range(2):  # joining the parts of folds can bring more folds together
+            self._folds = {}
+            for _, node, parts in sorted(self._found, key=lambda fold: -fold[0]):
+                known = self._folds.setdefault(self._root(node), parts)
+                if [size for _, size in known] == [size for _, size in parts]:
+                    for (one, _), (other, _) in zip(known, parts, strict=True):
+                        self._join(one, other)
+
+    def courses(self, op: int, access: Access) -> Iterator[Course]:
+        seen = set()
+        for axis in access.cuttable:
+            left = access.domain[axis]
+            parts = self._unfolded(self._node(op, axis), left, _DEEPEST_FOLD)
+            for direction, size in parts:
+                left = max(1, left // size)
+                if size > 1 and direction not in seen:
+                    seen.add(direction)
+                    yield Course(direction, axis, size, left)
+
+    def _unfolded(self, node: int, size: int, depth: int) -> list[tuple[int, int]]:
+        parts = self._folds.get(root := self._root(node))
+        inner = prod(n for _, n in parts[1:]) if parts else 1
+        if not (parts and depth) or size < inner:
+            return [(root, size)]
+        sized = [(parts[0][0], size // inner), *parts[1:]]
+        return [leaf for part, n in sized for leaf in self._unfolded(part, n, depth - 1)]
+
+    def _link(self, op: int, operand: Operand, buffer: int) -> None:
+        base, weight = operand.base, prod(operand.shape)
+        if base is None:
+            return
+        strands: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        if operand.view is None:
+            strands.update({(axis,): [axis] for axis in range(len(base))})
+        for strand in operand.view or ():
+            strands[strand.axes] = [a for a, _ in sorted(strand.steps, key=lambda s: -s[1])]
+
+        def seen_as(axis: int) -> tuple[int, int]:
+            span = operand.spans[axis]
+            node = self._node(op, span.axis) if span else self._node(object(), 0)
+            return node, operand.shape[axis]
+
+        for axes, walkers in strands.items():
+            below = [(self._node(~buffer, axis), base[axis]) for axis in axes if base[axis] > 1]
+            above = [seen_as(axis) for axis in walkers if operand.shape[axis] > 1]
+            if len(below) == 1 and len(above) > 1:
+                self._found.append((weight, below[0][0], above))
+            elif len(above) == 1 and len(below) > 1:
+                self._found.append((weight, above[0][0], below))
+            elif above and below:
+                self._links.append((weight, above[0][0], below[0][0]))
+
+    def _node(self, owner: Hashable, axis: int) -> int:
+        """An op owns axes under its number, and a buffer under the complement of its number."""
+        number = self._numbers.setdefault((owner, axis), len(self._parent))
+        if number == len(self._parent):
+            self._parent.append(number)
+            self._owners.append({owner})
+        return number
+
+    def _root(self, node: int) -> int:
+        parent = self._parent
+        while parent[node] != node:
+            parent[node] = parent[parent[node]]
+            node = parent[node]
+        return node
+
+    def _join(self, one: int, other: int) -> None:
+        small, large = sorted(map(self._root, (one, other)), key=lambda n: len(self._owners[n]))
+        if self._owners[small].isdisjoint(self._owners[large]):
+            self._parent[small] = large
+            self._owners[large] |= self._owners[small]

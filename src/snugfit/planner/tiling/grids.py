@@ -1,0 +1,152 @@
+"""Makes a loop of a group of ops, with the fewest tiles that fit a workspace."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Set
+from math import ceil, prod
+from typing import NamedTuple
+
+from snugfit.graph.loops import Cut, Loop, Sink
+from snugfit.planner.tiling.pricing import estimate
+from snugfit.planner.tiling.study import Study
+
+_TOLERABLE = 1.1  # strips read and write in one piece, so they stay unless they cost this much more
+_WIDE = 2.0  # times the other edges, for a tile's innermost one
+_MOST_TRIES = 8
+
+
+class Priced(NamedTuple):
+    loop: Loop
+    price: float  # seconds, with transfers, and with a penalty if it does not fit
+    waste: float  # of that, what it would save with unlimited memory
+    workspace: int
+
+
+class _Direction(NamedTuple):
+    number: int
+    size: int
+    haloed: bool
+
+
+class Gridder:
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self.effort = 0  # calls that were priced
+
+    def may_stream(self, buffer: int) -> bool:
+        study = self._study
+        return bool(
+            study.flow.graph.buffers[buffer].tier or (study.tiers and study.is_large(buffer))
+        )
+
+    def fit(self, ops: Set[int], stored: Mapping[int, tuple[int, ...]], room: int) -> Priced:
+        """`stored` has the ops whose results outlive the loop, and those results."""
+        directions = self._directions(ops, stored)
+        sinks = tuple(self._sink(op, buffers, directions) for op, buffers in stored.items())
+        uncut = Loop(self._in_order(ops, sinks), sinks, (1,) * len(directions))
+        first = self._priced(uncut, room)
+        ideal = first.price - first.waste
+        best = self._shrunk(first, room, lambda n: _strips(directions, n))
+        if best.price > _TOLERABLE * ideal and sum(d.haloed for d in directions) > 1:
+            squares = self._shrunk(first, room, lambda n: _blocks(directions, n))
+            best = squares if squares.price * _TOLERABLE < best.price else best
+        return best._replace(waste=best.price - ideal)
+
+    def _shrunk(self, last: Priced, room: int, grid_of: Callable[[int], tuple[int, ...]]) -> Priced:
+        """Workspace is about `fixed + shared / tiles`; each try corrects those two."""
+        best, fixed = last, 0.0
+        for _ in range(_MOST_TRIES):
+            tiles = last.loop.tiles
+            if last.workspace <= room:
+                return last
+            shared = (last.workspace - fixed) * tiles
+            if fixed >= room and shared / tiles < fixed / 4:
+                break
+            wanted = ceil(shared / max(0.98 * (room - fixed), fixed / 8, 1))
+            grid = grid_of(max(wanted, tiles + 1))
+            if prod(grid) <= tiles:
+                break
+            tried = self._priced(last.loop._replace(grid=grid), room)
+            saved = (last.workspace - tried.workspace) / (1 / tiles - 1 / prod(grid))
+            fixed = max(0.0, min(tried.workspace - saved / prod(grid), 0.9 * tried.workspace))
+            best, last = min(best, tried, key=lambda priced: priced.price), tried
+        return last if last.workspace <= room else best
+
+    def _priced(self, loop: Loop, room: int) -> Priced:
+        study = self._study
+        found = estimate(study, loop, self.may_stream)
+        self.effort += found.calls
+        read = sum(nbytes for buffer, nbytes in found.read.items() if self.may_stream(buffer))
+        written = sum(study.size[buffer] for sink in loop.sinks for buffer in sink.buffers)
+        price = found.seconds + read * study.read_price + written * study.write_price
+        penalty = price * (max(1.0, found.workspace / room) ** 3 - 1)
+        return Priced(loop, price + penalty, penalty, found.workspace)
+
+    def _directions(self, ops: Set[int], sinks: Mapping[int, object]) -> list[_Direction]:
+        """Those that cut most of the group's bytes, outermost first."""
+        cuttings = {op: self._study.cuttings[op] for op in ops if op in self._study.cuttings}
+        covered: Counter[int] = Counter()
+        for cutting in cuttings.values():
+            covered.update(dict.fromkeys(cutting.directions, cutting.nbytes))
+        sizes: dict[int, int] = {}
+        for op in sorted(cuttings.keys() & sinks, key=lambda op: (-cuttings[op].nbytes, op)):
+            for course in cuttings[op].courses:
+                if 2 * covered[course.direction] >= max(covered.values()):
+                    sizes[course.direction] = min(course.size, sizes.get(course.direction, 2**62))
+        haloed = {direction for cutting in cuttings.values() for direction in cutting.haloed}
+        return [_Direction(number, size, number in haloed) for number, size in sizes.items()]
+
+    def _sink(self, op: int, buffers: tuple[int, ...], directions: list[_Direction]) -> Sink:
+        dimensions = {direction.number: at for at, direction in enumerate(directions)}
+        cutting = self._study.cuttings.get(op)
+        cuts = tuple(
+            Cut(course.axis, dimensions[course.direction], course.unit)
+            for course in (cutting.courses if cutting else ())
+            if course.direction in dimensions
+        )
+        return Sink(op, buffers, cuts, bool(cutting and cutting.merges))
+
+    def _in_order(self, ops: Set[int], sinks: tuple[Sink, ...]) -> tuple[int, ...]:
+        """Each op as late as it can be, and gates first: if they are zero, the rest is skipped."""
+        study, order = self._study, {}
+        stack = [(sink.op, False) for sink in reversed(sinks)]
+        while stack:
+            op, is_ready = stack.pop()
+            if is_ready:
+                order[op] = None
+            elif op not in order:
+                access, operands = study.flow.access[op], study.flow.operands[op]
+                assert access
+                gates = [operands[at] for gate in access.gates for at in gate]
+                writers = (study.writer.get(buffer) for buffer in reversed((*gates, *operands)))
+                stack += [(op, True), *((writer, False) for writer in writers if writer in ops)]
+        return tuple(order)
+
+
+def _strips(directions: list[_Direction], tiles: int) -> tuple[int, ...]:
+    grid = []
+    for direction in directions:
+        grid.append(_evenly(direction.size, tiles))
+        tiles = ceil(tiles / grid[-1])
+    return tuple(grid)
+
+
+def _blocks(directions: list[_Direction], tiles: int) -> tuple[int, ...]:
+    """Directions with no halo are free to cut. The others get tiles that are nearly square."""
+    grid = [1] * len(directions)
+    rest = [at for at, direction in enumerate(directions) if direction.haloed]
+    for at in range(rest[0]):
+        grid[at] = _evenly(directions[at].size, tiles)
+        tiles = ceil(tiles / grid[at])
+    stretch = _WIDE
+    while rest:
+        edge = (prod(directions[at].size for at in rest) / tiles / stretch) ** (1 / len(rest))
+        size = directions[at := rest.pop()].size
+        wanted = round(size / (edge * stretch)) if rest else tiles
+        grid[at], stretch = _evenly(size, max(1, min(wanted, tiles))), 1.0
+        tiles = ceil(tiles / grid[at])
+    return tuple(grid)
+
+
+def _evenly(size: int, count: int) -> int:
+    """At least `count` parts of `size`, if it has as many, and no part twice another."""
+    return ceil(size / max(1, size // count)) if size < 8 * count else count

@@ -1,0 +1,126 @@
+"""Divides each stage into loops. A deep loop stores little but has wide halos, so a stage is
+split at its cheapest cut for as long as that pays."""
+
+from collections.abc import Set
+from itertools import accumulate
+from math import inf
+
+from snugfit.graph.loops import Loop
+from snugfit.planner.tiling.grids import Gridder, Priced
+from snugfit.planner.tiling.stages import Staging
+from snugfit.planner.tiling.study import Study
+
+
+class Grouping:
+    """A *position* is an index into `line`: the ops that are not recomputed, stage by stage."""
+
+    def __init__(self, study: Study, gridder: Gridder, recomputed: Set[int]) -> None:
+        self._study, self._gridder = study, gridder
+        staging = Staging(study, recomputed)
+        self._stages, self.recipes = staging.stages, staging.recipes
+        self._line = [op for stage in self._stages for op in stage]
+        self._last_read = {
+            buffer: at for at, op in enumerate(self._line) for buffer in self.recipes[op].sources
+        }
+        self._held = self._held_for_later_stages()
+
+    @property
+    def most_held(self) -> int:
+        return max(self._held, default=0)
+
+    def loops(self, free: int, share: float, storable: int) -> list[Loop | int]:
+        """Loops, and ops that run whole. A loop gets a `share` of the memory that is `free`."""
+        self._free, self._share, self._storable = free, share, storable
+        found: list[Loop | int] = []
+        start = 0
+        for stage in self._stages:
+            if self._study.flow.access[stage[0]]:
+                found += [priced.loop for priced in self._divided(start, start + len(stage))]
+            else:
+                found += stage
+            start += len(stage)
+        return found
+
+    def _held_for_later_stages(self) -> list[int]:
+        study, change = self._study, [0] * (len(self._line) + 1)
+        ends = [
+            end
+            for stage, end in zip(self._stages, accumulate(map(len, self._stages)), strict=True)
+            for _ in stage
+        ]
+        born = {b: at for at, op in enumerate(self._line) for b in study.ops[op].writes}
+        for buffer, last in self._last_read.items():
+            first = born.get(buffer) if buffer in study.writer else None
+            if study.is_large(buffer) and (first is None or last >= ends[first]):
+                change[first or 0] += study.size[buffer]
+                change[last + 1] -= study.size[buffer]
+        return list(accumulate(change))
+
+    def _divided(self, start: int, stop: int) -> list[Priced]:
+        together = self._loop(start, stop)
+        if together is None:
+            return []
+        price, cut = self._cheapest_cut(start, stop)
+        if price >= together.waste:
+            return [together]
+        apart = self._divided(start, cut) + self._divided(cut, stop)
+        return apart if sum(part.price for part in apart) < together.price else [together]
+
+    def _loop(self, start: int, stop: int) -> Priced | None:
+        study, roots = self._study, self._line[start:stop]
+        stored = {}
+        for op in roots:
+            made = (buffer for buffer in study.ops[op].writes if buffer in study.writer)
+            if kept := tuple(b for b in made if self._last_read.get(b, -1) >= stop):
+                stored[op] = kept
+        if not stored:
+            return None
+        ops = frozenset().union(*(self.recipes[op].ops for op in roots))
+        free = self._free
+        if not study.tiers:  # all that is stored is in memory
+            sources = frozenset().union(*(self.recipes[op].sources for op in roots))
+            edges = {b for b in sources if study.writer.get(b) not in ops}.union(*stored.values())
+            passing = (b for b in edges if study.is_large(b) and self._is_passing(b))
+            free -= max(self._held[start:stop]) + sum(study.size[b] for b in passing)
+        return self._gridder.fit(ops, stored, max(int(free * self._share), 8 * study.grain))
+
+    def _is_passing(self, buffer: int) -> bool:
+        """Whether it is made and used up within one stage."""
+        ends = self._study.writer.get(buffer), self._line[self._last_read[buffer]]
+        return any(
+            ends[0] in stage and ends[1] in stage for stage in self._stages if len(stage) > 1
+        )
+
+    def _cheapest_cut(self, start: int, stop: int) -> tuple[float, int]:
+        """A cut stores what crosses it, and recomputes on both sides what both need."""
+        study, roots = self._study, self._line[start:stop]
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        read: dict[int, int] = {}
+        for at, op in enumerate(roots):
+            for needed in self.recipes[op].ops:
+                first.setdefault(needed, at)
+                last[needed] = at
+            read.update(dict.fromkeys(self.recipes[op].sources, at))
+        prices, homeless = [0.0] * (len(roots) + 1), [0] * (len(roots) + 1)
+        for op, at in first.items():
+            prices[at + 1] += study.seconds[op]
+            prices[last[op] + 1] -= study.seconds[op]
+        for at, op in enumerate(roots):
+            for buffer in read.keys() & study.ops[op].writes:
+                is_new = self._last_read[buffer] < stop
+                price = study.size[buffer] * (study.read_price + is_new * study.write_price)
+                for end, sign in (at, 1), (read[buffer], -1):
+                    prices[end + 1] += sign * price
+                    homeless[end + 1] += sign * (study.size[buffer] > self._storable)
+        totals = zip(accumulate(prices), accumulate(homeless), strict=True)
+        cuts = [
+            (price, at) for at, (price, bad) in enumerate(totals) if 0 < at < len(roots) and not bad
+        ]
+
+        def merit(cut: tuple[float, int]) -> float:
+            imbalance = abs(2 * cut[1] / len(roots) - 1)
+            return (cut[0] + 1e-6) * (1 + 3 * imbalance**2)
+
+        price, at = min(cuts, key=merit, default=(inf, 0))
+        return price, start + at

@@ -1,0 +1,143 @@
+"""Tries ways to tile a dataflow, and keeps the one whose plan the simulator prices lowest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+from snugfit.cost import Device, Tier
+from snugfit.graph import Graph, Phase
+from snugfit.graph.access import Dataflow
+from snugfit.graph.loops import Loop
+from snugfit.planner.plan import Plan
+from snugfit.planner.search import least_plan, plan_within
+from snugfit.planner.tiling.grids import Gridder
+from snugfit.planner.tiling.grouping import Grouping
+from snugfit.planner.tiling.keeping import Keeping, Thrift
+from snugfit.planner.tiling.placing import Placing
+from snugfit.planner.tiling.study import Study
+
+_METHODS = ("offload",)  # what is recomputed has been chosen, tile by tile
+_RENTS = (0.5, 1, 2, 4, 8, 16, 64, 256, 1e9)  # times the seconds that the average byte took to make
+_SECONDS_PER_CALL = 4e-5  # effort is counted, not timed, so that planning is deterministic
+_ROOMY = 1.05  # a thriftier plan is worth looking for only if the tiers are nearly full
+_PATIENCE = 10.0  # seconds to look for a first plan
+
+
+class Tiling(NamedTuple):
+    plan: Plan
+    items: tuple[Loop | int, ...]  # for each op of the plan: a loop, or an op of the dataflow
+    needed_whole: frozenset[int]  # buffers that must be laid out as the dataflow says
+
+
+def tile_within(
+    flow: Dataflow, budget: int, device: Device, grain: int, effort: float = 1.0
+) -> Tiling | None:
+    """A checked plan within `budget` bytes, or None if none was found."""
+    search = _Search(flow, device, grain)
+    best, best_price = None, inf
+    for tiling in search.attempts(budget):
+        if tiling and (price := search.price(tiling.plan)) < best_price:
+            best, best_price = tiling, price
+        if search.spent > (effort if best else _PATIENCE):
+            break
+    if best is None and search.fixed < budget:
+        best = search.least()
+    return best if best and best.plan.planned_peak <= budget else None
+
+
+def least_tiling(flow: Dataflow, device: Device, grain: int) -> Tiling | None:
+    """The plan with the lowest peak found. `tile_within` succeeds from that peak up."""
+    return _Search(flow, device, grain).least()
+
+
+def least_disk(flow: Dataflow, budget: int, device: Device, disk: Tier, grain: int) -> int | None:
+    """A capacity of `disk` with which there is a plan within `budget`; None if more is no help."""
+
+    def needed(capacity: int) -> int | None:
+        others = (tier for tier in device.tiers if tier.name != disk.name)
+        larger = replace(device, tiers=(*others, replace(disk, capacity=capacity)))
+        tiling = tile_within(flow, budget, larger, grain, effort=0)
+        return tiling and tiling.plan.disk_peak
+
+    if (peak := needed(2**62)) is None:
+        return None
+    capacities = (int(peak * factor) + 2 * grain for factor in (0.5, 1.05, 1.5, 2, 4))
+    return next((capacity for capacity in capacities if needed(capacity) is not None), None)
+
+
+class _Search:
+    def __init__(self, flow: Dataflow, device: Device, grain: int) -> None:
+        self._study = study = Study(flow, device, grain)
+        self._keeping, self._gridder = Keeping(study), Gridder(study)
+        self._outside = sum(tier.capacity for tier in study.tiers)
+        self.fixed = _fixed_bytes(flow.graph)
+
+    @property
+    def spent(self) -> float:
+        return self._gridder.effort * _SECONDS_PER_CALL
+
+    def price(self, plan: Plan) -> float:
+        wear = max((tier.wear for tier in self._study.tiers), default=0.0)
+        return plan.seconds + wear * plan.bytes_offloaded
+
+    def attempts(self, budget: int) -> Iterator[Tiling | None]:
+        """The most promising first."""
+        study, free = self._study, budget - self.fixed
+        if free <= 0:
+            return
+        storable = max([free // 2, *(tier.capacity for tier in study.tiers)])
+        for grouping in self._groupings(storable, self._outside + int(0.8 * free)):
+            found = False
+            for share in (0.4, 0.2, 0.7) if study.tiers else (0.9, 0.5):
+                items = grouping.loops(free, share, storable)
+                placing = Placing(study, items, grouping.recipes)
+                plans = []
+                for graph in {placing.graph(budget, visiting) for visiting in (0, free // 4)}:
+                    if plan := graph and plan_within(graph, budget, study.device, _METHODS, 0):
+                        plans.append(plan)
+                found |= bool(plans)
+                best = min(plans, key=self.price, default=None)
+                yield best and Tiling(best, tuple(items), study.needed_whole)
+            if found and grouping.most_held * _ROOMY < self._outside:
+                return
+
+    def least(self) -> Tiling | None:
+        study, best = self._study, None
+        storable = max([8 * study.grain, *(tier.capacity for tier in study.tiers)])
+        for grouping in self._groupings(storable, inf):
+            items = grouping.loops(0, 0, storable)
+            if graph := Placing(study, items, grouping.recipes).graph(0, 0):
+                plan = least_plan(graph, study.device, _METHODS, effort=0)
+                if best is None or plan.planned_peak < best.plan.planned_peak:
+                    best = Tiling(plan, tuple(items), study.needed_whole)
+                if study.tiers:
+                    break
+            if best and self.spent > 2 * _PATIENCE:
+                break
+        return best
+
+    def _groupings(self, storable: int, room: float) -> Iterator[Grouping]:
+        """From the fastest to the one that stores least."""
+        study, seen = self._study, set()
+        made = sum(study.size[b] for b in study.writer if study.is_large(b))
+        unit = sum(study.seconds) / max(1, made)
+        thrifty = (Thrift(rent * unit, narrow) for rent in _RENTS for narrow in (True, False))
+        for thrift in Thrift(), *thrifty:
+            recomputed = self._keeping.recomputed(thrift, storable)
+            if recomputed not in seen:
+                seen.add(recomputed)
+                grouping = Grouping(study, self._gridder, recomputed)
+                if grouping.most_held <= room:
+                    yield grouping
+
+
+def _fixed_bytes(graph: Graph) -> int:
+    """What no tiling shrinks: weights, inputs and state, and what is handed to the user."""
+    lasting = sum(
+        graph.buffers[b].nbytes for b in graph.resident if not graph.buffers[b].kind.movable
+    )
+    returned = (b for op in graph.ops if op.phase is Phase.RETURN for b in op.reads)
+    return lasting + sum(
+        graph.buffers[b].nbytes for b in {*returned} if graph.buffers[b].kind.movable
+    )

@@ -1,0 +1,197 @@
+"""Runs a loop: reads the next tile while this one computes, and skips what is exactly zero."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from snugfit.graph.access import Access, Box, Dataflow, Tile, extents
+from snugfit.graph.loops import Call, Loop, Piece, Round, round_of
+from snugfit.runtime.edges import Dense, Edge, cropped, viewed
+
+Tiles = Sequence[Tensor | None]
+_SAMPLES = 4  # on each axis, to see cheaply that a tile is not all zeros
+
+
+class Routine(Protocol):
+    """The code of an op with an access rule."""
+
+    def compute(self, tile: Tile, operands: list[Tensor]) -> Tiles: ...
+
+    def ahead(self, tile: Tile) -> Callable[[], Tiles] | None:
+        """Starts the tile in the background, if it waits for something other than compute."""
+
+    def merge(self, totals: list[Tensor], parts: list[Tensor]) -> None: ...
+
+    def operand(self, position: int) -> Tensor:
+        """All of an operand that is in memory in one piece."""
+
+    def zeros(self, position: int, shape: tuple[int, ...]) -> Tensor: ...
+
+    def sum_type(self, position: int) -> tuple[torch.dtype, torch.device]:
+        """What the parts of a result are merged in."""
+
+
+class LoopRunner:
+    def __init__(
+        self, flow: Dataflow, loop: Loop, routines: Mapping[int, Routine], edges: Mapping[int, Edge]
+    ) -> None:
+        self._flow, self._loop, self._routines, self._edges = flow, loop, routines, edges
+        self._sinks = {sink.op: sink for sink in loop.sinks}
+        self._access: dict[int, Access] = {op: flow.access[op] for op in loop.ops}  # type: ignore[misc]
+        self._totals = {
+            sink.op: [
+                Dense(result.shape, *routines[sink.op].sum_type(at))
+                for at, result in enumerate(self._access[sink.op].results)
+            ]
+            for sink in loop.sinks
+            if sink.merges
+        }
+        self._begun: set[tuple[int, Box]] = set()
+        self._wholes: dict[tuple[int, int], Tensor] = {}
+        self._waits: dict[object, Callable[[], object]] = {}
+        self.skipped = 0  # calls
+
+    def run(self, between_ops: Callable[[], None]) -> None:
+        rounds = (round_of(self._flow, self._loop, index) for index in self._loop.indices())
+        try:
+            current = self._started(next(rounds))
+            for following in chain(rounds, [None]):
+                tiles = self._arrived(current)
+                if following:
+                    self._started(following)
+                self._compute(current, tiles, between_ops)
+                current = following or current
+            self._finish()
+        finally:
+            # After an error, no transfer may go on into memory that has been freed.
+            for wait in *self._waits.values(), *(edge.flush for edge in self._edges.values()):
+                with suppress(Exception):
+                    wait()
+
+    def _started(self, work: Round) -> Round:
+        for piece in work.reads:
+            self._waits[piece] = self._edges[piece.buffer].fetch(piece.box)
+        for call in work.calls:
+            if not call.inputs and (wait := self._routines[call.op].ahead(call.tile)):
+                self._waits[id(call)] = wait
+        return work
+
+    def _arrived(self, work: Round) -> dict[Piece, Tensor | None]:
+        return {piece: self._waits.pop(piece)() for piece in work.reads}  # type: ignore[misc]
+
+    def _compute(
+        self, work: Round, tiles: dict[Piece, Tensor | None], between_ops: Callable[[], None]
+    ) -> None:
+        users = Counter(used[0] for call in work.calls for used in call.inputs if used)
+        gates = {
+            used[0]
+            for call in work.calls
+            for gate in self._access[call.op].gates
+            for at in gate
+            if (used := call.inputs[at])
+        }
+        zero = {p for p in tiles if tiles[p] is None or (p in gates and _is_zero(tiles[p]))}
+        idle = self._idle(work.calls, zero)
+        for number, call in enumerate(work.calls):
+            between_ops()
+            wait = self._waits.pop(id(call), None)
+            if number in idle:
+                results: Tiles = [None] * len(call.outputs)
+                self.skipped += 1
+            else:
+                routine = self._routines[call.op]
+                results = (
+                    wait() if wait else routine.compute(call.tile, self._operands(call, tiles))
+                )  # type: ignore[assignment]
+                if not self._access[call.op].gates and not gates.isdisjoint(call.outputs):
+                    pairs = zip(call.outputs, results, strict=True)
+                    if found := {p for p, tile in pairs if p in gates and _is_zero(tile)}:
+                        zero |= found
+                        idle = self._idle(work.calls, zero)
+            if call.owned is not None:
+                self._deliver(call, results)
+            tiles.update((p, t) for p, t in zip(call.outputs, results, strict=True) if users[p])
+            del results
+            for piece, _ in filter(None, call.inputs):
+                users[piece] -= 1
+                if not users[piece]:
+                    del tiles[piece]
+
+    def _idle(self, calls: list[Call], zero: set[Piece]) -> set[int]:
+        """The calls whose results are zero, and those that only such calls ask for."""
+        if not zero:
+            return set()
+        zero, idle, asked = set(zero), set(), set()
+        for number, call in enumerate(calls):
+            for gate in self._access[call.op].gates:
+                if all((used := call.inputs[at]) and used[0] in zero for at in gate):
+                    zero.update(call.outputs)
+                    idle.add(number)
+        for number, call in reversed(list(enumerate(calls))):
+            if call.owned is None and asked.isdisjoint(call.outputs):
+                idle.add(number)
+            elif number not in idle:
+                asked.update(piece for piece, _ in filter(None, call.inputs))
+        return idle
+
+    def _operands(self, call: Call, tiles: dict[Piece, Tensor | None]) -> list[Tensor]:
+        routine, found = self._routines[call.op], []
+        described = zip(self._access[call.op].operands, call.tile.boxes, call.inputs, strict=True)
+        for position, (operand, box, used) in enumerate(described):
+            if operand.base is None:
+                if (key := (call.op, position)) not in self._wholes:
+                    self._wholes[key] = routine.operand(position)
+                found.append(cropped(self._wholes[key], box))
+            elif used is None or (tile := tiles[used[0]]) is None:
+                found.append(routine.zeros(position, extents(box)))
+            else:
+                found.append(viewed(cropped(tile, used[1], used[0].box), used[1], operand, box))
+        return found
+
+    def _deliver(self, call: Call, results: Tiles) -> None:
+        sink, access = self._sinks[call.op], self._access[call.op]
+        assert call.owned is not None
+        boxes = [result.made(call.owned) for result in access.results]
+        parts = [
+            None if tile is None else cropped(tile, box, piece.box)
+            for tile, box, piece in zip(results, boxes, call.outputs, strict=True)
+        ]
+        if not sink.merges:
+            for piece, box, part in zip(call.outputs, boxes, parts, strict=True):
+                if piece.buffer in sink.buffers:
+                    self._edges[piece.buffer].write(box, part)
+            return
+        totals, earlier = [], []
+        for piece, total, box, part in zip(
+            call.outputs, self._totals[call.op], boxes, parts, strict=True
+        ):
+            if (piece.buffer, box) not in self._begun:
+                self._begun.add((piece.buffer, box))
+                total.write(box, part)
+            elif part is not None:
+                totals.append(total.at(box))
+                earlier.append(part.to(totals[-1].dtype))
+        if totals:
+            self._routines[call.op].merge(totals, earlier)
+
+    def _finish(self) -> None:
+        while self._totals:
+            op, totals = self._totals.popitem()
+            for buffer in self._flow.graph.ops[op].writes:
+                total = totals.pop(0).tensor
+                if buffer in self._sinks[op].buffers and total is not None:
+                    self._edges[buffer].write(tuple((0, n) for n in total.shape), total)
+        for edge in self._edges.values():
+            edge.flush()
+
+
+def _is_zero(tile: Tensor | None) -> bool:
+    if tile is None:
+        return True
+    sample = tile[tuple(slice(None, None, max(1, size // _SAMPLES)) for size in tile.shape)]
+    return not (torch.count_nonzero(sample) or torch.count_nonzero(tile))
