@@ -8,7 +8,7 @@ from snugfit.capture.forecast import Forecast
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.program import Builder, Measurement, Outlook, Program, Standing
 from snugfit.capture.rules import lowered
-from snugfit.capture.tape import Demand, Tape
+from snugfit.capture.tape import SMALL, Demand, Tape
 from snugfit.capture.tile_kernel import TileKernel
 from snugfit.capture.values import Value
 from snugfit.graph import Buffer, Kind, Op, Phase, Site
@@ -85,8 +85,9 @@ class _Builder(Builder):
         return number
 
     def cost(self, key: int, workspace: int) -> tuple[float | None, int]:
-        # Times change from step to step, and each change would be planned afresh.
-        return None, max(workspace, super().cost(key, workspace)[1])
+        # Each change would be planned afresh, so times and small corrections are left out.
+        measured = super().cost(key, workspace)[1]
+        return None, measured if measured > workspace + SMALL else workspace
 
     def add_all(self, kernels: list[Kernel]) -> None:
         first = len(self.ops)

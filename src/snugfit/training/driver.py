@@ -1,6 +1,6 @@
 """Plans what is on the tape, and runs that plan as far as it is asked to."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import zip_longest
@@ -45,7 +45,7 @@ _UNTILED = Way.WHOLE, Way.FORCED_WHOLE
 
 
 class Driver:
-    def __init__(self, machine: Machine, planning: Planning, census: Callable[[], Census]) -> None:
+    def __init__(self, machine: Machine, planning: Planning, census: Callable[[Container[int]], Census]) -> None:
         self.tape, self.machine, self.planning = Tape(machine.device), machine, planning
         self._count, self.tiler = census, Tiler(self.tape, planning)
         self.costs, self.gauge, self.progress = Costs(machine), Gauge(machine.meter), Progress()
@@ -57,7 +57,7 @@ class Driver:
         self._tiling: tuple[TiledProgram, Tiling] | None = None
 
     def _take_census(self) -> None:
-        self.census = self._count()
+        self.census = self._count(self.tape.slots)
         self.tape.weights = self.census.weights
 
     def open_gauge(self, extra: int = 0) -> None:

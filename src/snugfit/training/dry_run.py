@@ -73,7 +73,7 @@ def dry_run(
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     state = sum(bytes_by_storage(gradients, device).values())
     census = Census(bytes_by_storage(weights.values(), device), state, 0, None)
-    driver = Driver(machine, planning, lambda: census)
+    driver = Driver(machine, planning, lambda _: census)
     tape = driver.tape
     tape.weights = census.weights
     rollback = Rollback(model.modules(), device)

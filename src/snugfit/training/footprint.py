@@ -1,7 +1,7 @@
 """The memory that is there between steps: weights, their gradients and the optimizer's state."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +31,8 @@ class Footprint:
         self._roots, self._optimizer, self._device = roots, optimizer, device
         self._states_per_weight: dict[int, int] = {}  # by parameter group
 
-    def census(self) -> Census:
+    def census(self, on_tape: Container[int] = ()) -> Census:
+        """A recorded backward pass counts the gradients that it touches: those `on_tape`."""
         groups = self._optimizer.param_groups if self._optimizer else []
         parameters = [p for root in self._roots for p in root.parameters()]
         buffers = [buffer for root in self._roots for buffer in root.buffers()]
@@ -47,7 +48,7 @@ class Footprint:
             to_come += copies * sum(size for p, size in sizes.items() if not states.get(p))
             workspace = max(workspace, self._workspace(group, copies, list(sizes.values())))
         weights = self._bytes(parameters + buffers)
-        return Census(weights, sum(state.values()), to_come, workspace if groups else None)
+        return Census(weights, sum(n for key, n in state.items() if key not in on_tape), to_come, workspace if groups else None)
 
     def _bytes(self, tensors: Iterable[Tensor]) -> dict[int, int]:
         return bytes_by_storage(tensors, self._device)
