@@ -74,8 +74,12 @@ class Convolution(NamedTuple):
         return weights + reordered + _blocked(result, groups) + spread
 
     def _uses_onednn(self) -> bool:
+        layouts = list(self[:2])
+        if len(self.source.shape) == 3:  # torch would copy a line that is not contiguous
+            _, channels, length = self.source.shape
+            layouts[0] = self.source._replace(stride=(channels * length, length, 1))
         with settings.bare():
-            source, weight = (layout.placeholder(layout.span) for layout in self[:2])
+            source, weight = (layout.placeholder(layout.span) for layout in layouts)
             backend = torch._C._select_conv_backend(source, weight, None, *self.geometry)
         return backend.name.startswith("Mkldnn") or backend.name == _UNNAMED_TRANSPOSE
 

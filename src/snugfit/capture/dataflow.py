@@ -14,6 +14,8 @@ from snugfit.capture.values import Value
 from snugfit.graph import Buffer, Kind, Op, Phase, Site
 from snugfit.graph.access import Dataflow
 
+_COMPARISONS = {"eq", "ne", "ge", "le", "gt", "lt"}
+
 
 @dataclass
 class TiledProgram:
@@ -60,7 +62,7 @@ def build_dataflow(
     )
     graph = program.graph._replace(done=sum(kernel.done for kernel in kernels))
     fresh = sum(value.nbytes for value in forecast.gradients)
-    return TiledProgram(Dataflow(graph, access, operands), program, fresh)
+    return TiledProgram(Dataflow(graph, access, operands, builder.exacting()), program, fresh)
 
 
 class _Builder(Builder):
@@ -121,6 +123,18 @@ class _Builder(Builder):
         site = Site("optimizer" if optimizer_workspace else "")
         self.ops.append(
             Op("the gradients", reads, (), Phase.RETURN, optimizer_workspace or 0, site=site)
+        )
+
+    def exacting(self) -> frozenset[int]:
+        """The gradient of a maximum goes where `x == maximum`. A recomputed `x` may differ in its
+        last bit, since it is cut elsewhere, and then that would be nowhere."""
+        comparing = (k for k in self.by_op.values() if k.operator.name in _COMPARISONS)
+        matched = {value for kernel in comparing for value in kernel.reads}
+        matched.update(slot.value for slot in self.tape.slots.values() if slot.saves)
+        return frozenset(
+            op
+            for op, kernel in self.by_op.items()
+            if isinstance(kernel, TileKernel) and kernel.selects and kernel.results[0] in matched
         )
 
     def _gathering(self, values: list[Value]) -> int:

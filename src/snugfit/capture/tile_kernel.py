@@ -31,6 +31,7 @@ class TileKernel(Kernel):
 
     access: Access
     merge: Merge
+    selects: bool  # its first result is an element of its operand, such as the greatest
 
     def compute(self, tile: Tile, operands: list[Tensor]) -> Sequence[Tensor]:
         try:

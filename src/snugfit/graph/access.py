@@ -140,3 +140,4 @@ class Dataflow(NamedTuple):
     graph: Graph
     access: tuple[Access | None, ...]
     operands: tuple[tuple[int, ...], ...]  # for each op, the buffer of each operand
+    exacting: frozenset[int] = frozenset()  # ops that must read the very bits that later ops do

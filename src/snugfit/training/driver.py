@@ -45,7 +45,9 @@ _UNTILED = Way.WHOLE, Way.FORCED_WHOLE
 
 
 class Driver:
-    def __init__(self, machine: Machine, planning: Planning, census: Callable[[Container[int]], Census]) -> None:
+    def __init__(
+        self, machine: Machine, planning: Planning, census: Callable[[Container[int]], Census]
+    ) -> None:
         self.tape, self.machine, self.planning = Tape(machine.device), machine, planning
         self._count, self.tiler = census, Tiler(self.tape, planning)
         self.costs, self.gauge, self.progress = Costs(machine), Gauge(machine.meter), Progress()
@@ -55,6 +57,10 @@ class Driver:
         self.program: Program | None = None
         self.executor: Executor | None = None
         self._tiling: tuple[TiledProgram, Tiling] | None = None
+
+    @property
+    def is_tiling(self) -> bool:
+        return bool(self._tiling) or self.tape.is_tiled
 
     def _take_census(self) -> None:
         self.census = self._count(self.tape.slots)

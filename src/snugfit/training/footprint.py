@@ -48,7 +48,12 @@ class Footprint:
             to_come += copies * sum(size for p, size in sizes.items() if not states.get(p))
             workspace = max(workspace, self._workspace(group, copies, list(sizes.values())))
         weights = self._bytes(parameters + buffers)
-        return Census(weights, sum(n for key, n in state.items() if key not in on_tape), to_come, workspace if groups else None)
+        return Census(
+            weights,
+            sum(n for key, n in state.items() if key not in on_tape),
+            to_come,
+            workspace if groups else None,
+        )
 
     def _bytes(self, tensors: Iterable[Tensor]) -> dict[int, int]:
         return bytes_by_storage(tensors, self._device)

@@ -182,9 +182,10 @@ class Session:
 
     def _take_over(self) -> None:
         """Once a step is tiled, its backward pass has to be recorded too."""
-        if self._tape.is_tiled and (derivatives := self._tape.derivatives()):
-            known = (node.takeover for node in derivatives if node.takeover)
-            takeover = next(known, None) or Takeover(self._backward)
+        derivatives = self._tape.derivatives()
+        takeover = next((node.takeover for node in derivatives if node.takeover), None)
+        if takeover or (derivatives and self._driver.is_tiling):
+            takeover = takeover or Takeover(self._backward)
             for node in derivatives:
                 node.takeover = takeover
 

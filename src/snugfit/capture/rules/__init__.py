@@ -1,6 +1,7 @@
 """The one table of access rules. Each module here fills in a family of ops."""
 
 from snugfit.capture.rules import (  # noqa: F401
+    adaptive,
     attention,
     convolution,
     draws,

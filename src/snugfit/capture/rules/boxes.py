@@ -1,6 +1,7 @@
 """Crops and pads tiles."""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -55,3 +56,22 @@ def channels_last(tile: Tensor) -> Tensor:
 def each(sizes: Sequence[int], count: int) -> tuple[int, ...]:
     """torch lets one number stand for all axes."""
     return tuple(sizes) * count if len(sizes) == 1 else tuple(sizes)
+
+
+def rebased(local: Tensor, box: Box, shape: Sequence[int]) -> Tensor:
+    """Turns flat indices into a box into flat indices into the tensor that it is a box of."""
+    return _reindexed(local, extents(box), [start for start, _ in box], shape)
+
+
+def localised(flat: Tensor, box: Box, shape: Sequence[int]) -> Tensor:
+    """The inverse of `rebased`."""
+    return _reindexed(flat, shape, [-start for start, _ in box], extents(box))
+
+
+def _reindexed(flat: Tensor, old: Sequence[int], shift: list[int], new: Sequence[int]) -> Tensor:
+    # Each whole line or plane before an element adds its change of length.
+    result = flat + sum(by * prod(new[axis + 1 :]) for axis, by in enumerate(shift))
+    for axis in range(1, len(old)):
+        if gap := new[axis] - old[axis]:  # division is slow, and a strip needs none
+            result.add_(flat // prod(old[axis:]), alpha=gap * prod(new[axis + 1 :]))
+    return result

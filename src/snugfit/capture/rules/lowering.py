@@ -93,8 +93,13 @@ class Lowering:
         workspace: int = 0,
         overhead: int = 0,
         copies: bool = True,
+        selects: bool = False,
+        once: bool = False,
     ) -> None:
-        """Adds a kernel for tiles. `flops` and `workspace` are for all of the `domain`."""
+        """Adds a kernel for tiles. `flops` and `workspace` are for all of the `domain`.
+
+        With `once`, its results are stored for as long as they are needed, never recomputed.
+        """
         domain = tuple(domain)
         cuttable = tuple(a for a, size in enumerate(domain) if size > 1 and a not in whole)
 
@@ -117,7 +122,8 @@ class Lowering:
         gates = gates if self.kernel.backward else ()
         access = Access(domain, cuttable, (*described,), (*made,), gates, copies, overhead)
         fields = self._fields(compute, tuple(refs), values, flops, workspace)
-        self._parts.append(TileKernel(**fields, access=access, merge=merge))
+        fields["replayable"] = self.kernel.done or not once
+        self._parts.append(TileKernel(**fields, access=access, merge=merge, selects=selects))
 
     def map(
         self,

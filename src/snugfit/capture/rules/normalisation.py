@@ -156,7 +156,8 @@ def normalise(cut: Lowering) -> None:
 
 
 @rule(
-    "native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward native_group_norm_backward",
+    """native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward
+    native_group_norm_backward""",
     _LIVE,
 )
 def normalise_backward(cut: Lowering) -> None:
@@ -243,7 +244,12 @@ def layer_norm_backward(cut: Lowering) -> None:
 
 
 def _picking(compute: Callable[..., Any], wanted: list[int]) -> Callable[..., Any]:
-    return lambda *arguments: list(map(compute(*arguments).__getitem__, wanted))
+    def picked(tile: Tile, *parts: Tensor) -> list[Tensor]:
+        # The kernel reads its statistics as if they were contiguous.
+        results = compute(tile, *(part.contiguous() for part in parts))
+        return [results[at] for at in wanted]
+
+    return picked
 
 
 def _large_layer_backward(cut: Lowering, domain: tuple[int, ...], axes: range) -> None:

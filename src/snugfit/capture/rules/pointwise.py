@@ -75,7 +75,7 @@ def log_sigmoid(cut: Lowering) -> None:
 
 @rule(
     """_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum
-    cumprod logcumsumexp sort topk glu glu_backward flip roll gather index_select""",
+    cumprod logcumsumexp sort topk glu glu_backward flip roll gather index_select index_add""",
     "whole along its own axes, and cut along the others",
 )
 def along(cut: Lowering) -> None:
@@ -85,7 +85,7 @@ def along(cut: Lowering) -> None:
         raise WholeError
     own, everywhere = {dim % len(domain) for dim in dims}, range(len(domain))
     operands: list[Any] = [(ref, everywhere) for ref in cut.refs]
-    if cut.name == "index_select":
+    if cut.name.startswith("index"):
         operands[1] = cut.args.index, [None] * len(cut.args.index.layout.shape)
     elif cut.name == "gather":
         own |= {a for a in everywhere if cut.args.self.layout.shape[a] != domain[a]}

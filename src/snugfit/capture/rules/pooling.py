@@ -2,62 +2,93 @@
 of the stride. It pads where it likes; the windows that it gets wrong by that are cropped off."""
 
 from collections.abc import Sequence
-from itertools import product
-from math import inf, prod
-from typing import Any
+from functools import reduce
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugfit.capture.rules.boxes import channels_last, each, empty_as, refit, within
+from snugfit.capture.rules.boxes import channels_last, each, empty_as, localised, refit
 from snugfit.capture.rules.lowering import FIRST, Lowering, WholeError
-from snugfit.capture.rules.reductions import keep_greater, rebased
 from snugfit.capture.rules.table import rule
-from snugfit.graph.access import Box, Span, Tile, extents, overlap, volume
+from snugfit.graph.access import Box, Range, Span, Tile, extents
 
-_MOST_CELLS = 256  # of an adaptive max pool, which are taken one by one
+
+class _Axis(NamedTuple):
+    stride: int
+    size: int
+    dilation: int
+    padding: int
+    ceil_mode: bool
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation
+
+    def to_image(self, at: int) -> Span:
+        # Some kernels want a whole window of real data.
+        before = -(-self.reach // self.stride) * self.stride * bool(self.padding or self.ceil_mode)
+        return Span(at, self.stride, 1, -before, max(self.reach, self.stride - 1))
+
+    def to_windows(self, at: int) -> Span:
+        return Span(at, 1, self.stride, self.padding - self.reach + self.stride - 1, self.padding)
+
+    def windows_of(self, image: Range) -> Range:
+        """Those that the op gives a little image."""
+        length, first = image[1] - image[0] + self.padding, image[0] // self.stride
+        room = length + self.padding - self.reach - 1 + (self.stride - 1) * self.ceil_mode
+        last = room // self.stride
+        return first, first + last + (not self.ceil_mode or last * self.stride < length)
 
 
 class _Pool:
     def __init__(self, cut: Lowering) -> None:
         args, count = cut.args, 3 if "3d" in cut.name else 2
-        self.shape = args.self.layout.shape
-        self.lead = len(self.shape) - count
-        self.is_max = cut.name.startswith("max")
+        self.shape, self._device = args.self.layout.shape, cut.device
+        self.lead = lead = len(self.shape) - count
         self._op = getattr(torch.ops.aten, cut.name.removesuffix("_backward")).default
         self._options = [cut.get(a.name) for a in self._op._schema.arguments[1:]]
-        self._strides = each(args.stride or args.kernel_size, count)
-        sizes = (each(s, count) for s in (args.kernel_size, cut.get("dilation", [1]), args.padding))
-        self.forward: list[Any] = list(range(self.lead))  # spans from windows to the image
-        self.inverse: list[Any] = list(range(self.lead))
-        self.around: list[Any] = list(range(self.lead))  # from the image, by its windows, to itself
-        for at, (stride, size, step, pad) in enumerate(
-            zip(self._strides, *sizes, strict=True), self.lead
-        ):
-            reach = (size - 1) * step
-            # Some kernels want a whole window of real data.
-            before = -(-reach // stride) * stride if pad or args.ceil_mode else 0
-            after = max(reach, stride - 1)
-            self.forward.append(Span(at, stride, 1, -before, after))
-            self.inverse.append(Span(at, 1, stride, pad - reach + stride - 1, pad))
-            self.around.append(Span(at, 1, 1, pad - reach - before, pad + after))
+        sizes = args.stride or args.kernel_size, args.kernel_size, cut.get("dilation", [1])
+        columns = (each(column, count) for column in (*sizes, args.padding, [args.ceil_mode]))
+        self.axes = list(map(_Axis, *columns))
+        placed = list(enumerate(self.axes, lead))
+        self.to_image: list[Any] = [*range(lead), *(axis.to_image(at) for at, axis in placed)]
+        self.to_windows: list[Any] = [*range(lead), *(axis.to_windows(at) for at, axis in placed)]
 
-    def run(self, part: Tensor, have: Box) -> tuple[Tensor, Tensor | None, Box]:
-        """Also returns the box of the windows that the little image has."""
+    def run(self, tile: Tile, part: Tensor, which: int) -> Tensor:
+        """One of the op's results. Its indices are into the little image."""
         returned = self._op(self.formatted(part), *self._options)
-        pooled, indices = returned if self.is_max else (returned, None)
-        firsts = [*(a for a, _ in have[: self.lead])]
-        firsts += [a // s for (a, _), s in zip(have[self.lead :], self._strides, strict=True)]
-        return pooled, indices, tuple((a, a + n) for a, n in zip(firsts, pooled.shape, strict=True))
+        pooled = returned if isinstance(returned, Tensor) else returned[which]
+        return refit(pooled, self.windows_of(tile.boxes[0]), tile.box)
 
     def formatted(self, part: Tensor) -> Tensor:
         return channels_last(part) if self.lead == 2 else part.contiguous()
 
+    def windows_of(self, image: Box) -> Box:
+        return *image[: self.lead], *map(_Axis.windows_of, self.axes, image[self.lead :])
+
     def image_of(self, windows: Box) -> Box:
-        spans = zip(
-            self.forward[self.lead :], windows[self.lead :], self.shape[self.lead :], strict=True
+        spans = list(zip(self.to_image, windows, self.shape, strict=True))[self.lead :]
+        return *windows[: self.lead], *(span.of(part, size) for span, part, size in spans)
+
+    def corners(self, windows: Box, image: Box) -> Tensor:
+        """The flat index into `image` at which each window starts."""
+        triples = zip(self.axes, windows[self.lead :], image[self.lead :], strict=True)
+        lines = [torch.arange(*w) * axis.stride - axis.padding - i[0] for axis, w, i in triples]
+        return self._flat(lines, image)
+
+    def places(self, image: Box) -> Tensor:
+        """From its corner, the flat index of each place in a window."""
+        lines = [torch.arange(axis.size) * axis.dilation for axis in self.axes]
+        return self._flat(lines, image).flatten()
+
+    def _flat(self, lines: Sequence[Tensor], image: Box) -> Tensor:
+        pairs = zip(lines, extents(image[self.lead :]), strict=True)
+        flat = reduce(
+            lambda outer, pair: outer[..., None] * pair[1] + pair[0], pairs, torch.tensor(0)
         )
-        return (*windows[: self.lead], *(span.of(part, size) for span, part, size in spans))
+        return flat.to(self._device)
 
 
 _WINDOWS = "by windows, with a halo"
@@ -66,23 +97,47 @@ _WINDOWS = "by windows, with a halo"
 @rule("max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d", _WINDOWS)
 def pool(cut: Lowering) -> None:
     geometry, domain = _Pool(cut), cut.result.layout.shape
+    cut.tile(
+        lambda tile, part: geometry.run(tile, part, 0),
+        *(domain, [(cut.args.self, geometry.to_image)], [(cut.result, range(len(domain)))]),
+        workspace=16 * prod(domain),
+    )
+    if len(cut.results) > 1:
+        _indices(cut, geometry)
 
-    def values(tile: Tile, part: Tensor) -> Tensor:
-        pooled, _, have = geometry.run(part, tile.boxes[0])
-        return refit(pooled, have, tile.box)
 
-    def indices(tile: Tile, part: Tensor) -> Tensor:
-        _, local, have = geometry.run(part, tile.boxes[0])
-        assert local is not None
-        lead = geometry.lead
-        return rebased(refit(local, have, tile.box), tile.boxes[0][lead:], geometry.shape[lead:])
+def _indices(cut: Lowering, geometry: _Pool) -> None:
+    """On a flat background, rounding picks a window's maximum, and two tiles could disagree.
+    So each choice is made once, and kept as a place in the window: mostly one byte."""
+    domain, image = cut.result.layout.shape, tuple((0, size) for size in geometry.shape)
+    inner = zip(geometry.axes[1:], geometry.shape[geometry.lead + 1 :], strict=True)
+    if any(axis.reach >= size for axis, size in inner):  # a flat index would not tell the place
+        raise WholeError
+    dtype = torch.uint8 if prod(axis.size for axis in geometry.axes) <= 256 else torch.int32
+    choices, everywhere = cut.temporary(domain, dtype), range(len(domain))
 
-    workspace = 16 * cut.result.layout.numel
-    for compute, result in zip((values, indices), cut.results, strict=False):
-        operands, results = [(cut.args.self, geometry.forward)], [(result, range(len(domain)))]
-        cut.tile(
-            compute, domain, operands, results, workspace=workspace * (1 + (compute is indices))
-        )
+    def choose(tile: Tile, part: Tensor) -> Tensor:
+        places = geometry.places(tile.boxes[0])
+        table = places.new_zeros(int(places.max()) + 1, dtype=dtype)
+        table[places] = torch.arange(len(places), dtype=dtype, device=places.device)
+        flat = geometry.run(tile, part, 1) - geometry.corners(tile.box, tile.boxes[0])
+        return _looked_up(table, flat)
+
+    def expand(tile: Tile, part: Tensor) -> Tensor:
+        flat = _looked_up(geometry.places(image), part.int())
+        return flat.add_(geometry.corners(tile.box, image))
+
+    operands = [(cut.args.self, geometry.to_image)]
+    cut.tile(
+        choose, domain, operands, [(choices, everywhere)], workspace=24 * prod(domain), once=True
+    )
+    cut.tile(expand, domain, [(choices, everywhere)], [(cut.results[1], everywhere)])
+
+
+def _looked_up(table: Tensor, indices: Tensor) -> Tensor:
+    """Laid out like `indices`, which are dense."""
+    found = table.index_select(0, indices.as_strided([indices.numel()], [1]))
+    return found.as_strided(indices.shape, indices.stride())
 
 
 @rule(
@@ -91,83 +146,24 @@ def pool(cut: Lowering) -> None:
     _WINDOWS,
 )
 def unpool(cut: Lowering) -> None:
-    """A maximum's indices are found again, which is faster than reading them back."""
     geometry, again = _Pool(cut), cut.again()
 
-    def compute(tile: Tile, gradient: Tensor, source: Tensor | None = None) -> Tensor:
+    def compute(tile: Tile, gradient: Tensor, *indices: Tensor) -> Tensor:
         if not gradient.numel():
             return empty_as(gradient, extents(tile.box)).zero_()
-        have = geometry.image_of(tile.boxes[0])
-        if source is None:
-            source = empty_as(gradient, extents(have)).zero_()
-        else:
-            source = within(source, have, tile.boxes[1])
-        source = geometry.formatted(source)
-        _, indices, windows = geometry.run(source, have)
-        gradient = geometry.formatted(refit(gradient, tile.boxes[0], windows))
-        return refit(again(tile, gradient, source, indices), have, tile.box)  # type: ignore[arg-type]
+        image, lead = geometry.image_of(tile.boxes[0]), geometry.lead
+        local = (localised(flat, image[lead:], geometry.shape[lead:]) for flat in indices)
+        gradient, *rest = (
+            geometry.formatted(refit(part, tile.boxes[0], geometry.windows_of(image)))
+            for part in (gradient, *local)
+        )
+        blank = geometry.formatted(empty_as(gradient, extents(image)))  # only for its shape
+        return refit(again(tile, gradient, blank, *rest), image, tile.box)
 
-    operands = [(cut.args.grad_output, geometry.inverse), (cut.args.self, geometry.around)]
+    by_windows = filter(None, (cut.args.grad_output, cut.get("indices")))
     cut.tile(
-        *(compute, geometry.shape, operands[: 1 + geometry.is_max]),
+        *(compute, geometry.shape, [(ref, geometry.to_windows) for ref in by_windows]),
         [(cut.result, range(len(geometry.shape)))],
         gates=FIRST,
-        workspace=20 * cut.args.grad_output.layout.numel + 2 * cut.result.nbytes,
+        workspace=24 * cut.args.grad_output.layout.numel + 2 * cut.result.nbytes,
     )
-
-
-_MAXIMUM = f"a maximum over tiles, for up to {_MOST_CELLS} cells"
-
-
-def _cells(cut: Lowering, pooled: Sequence[int]) -> tuple[int, list[int | None]]:
-    lead = len(pooled) - (3 if "3d" in cut.name else 2)
-    if prod(pooled[lead:]) > _MOST_CELLS:
-        raise WholeError
-    return lead, [axis if axis < lead else None for axis in range(len(pooled))]
-
-
-@rule("adaptive_max_pool2d adaptive_max_pool3d", _MAXIMUM)
-def adaptive_max(cut: Lowering) -> None:
-    shape, pooled, again = cut.args.self.layout.shape, cut.result.layout.shape, cut.again()
-    lead, kept = _cells(cut, pooled)
-
-    def compute(tile: Tile, part: Tensor) -> tuple[Tensor, Tensor]:
-        values = part.new_full((*part.shape[:lead], *pooled[lead:]), -inf)
-        indices = torch.full_like(values, prod(shape[lead:]), dtype=torch.int64)
-        for cell in product(*map(range, pooled[lead:])):
-            sizes = zip(cell, shape[lead:], pooled[lead:], strict=True)
-            window = (*tile.box[:lead], *((i * n // m, -(-(i + 1) * n // m)) for i, n, m in sizes))
-            if volume(common := overlap(window, tile.box)):
-                value, at = again(tile, within(part, common, tile.box), output_size=[1] * len(cell))
-                values[..., *cell] = value.view(part.shape[:lead])
-                indices[..., *cell] = rebased(at, common[lead:], shape[lead:]).view(
-                    part.shape[:lead]
-                )
-        return values, indices
-
-    operands, results = [(cut.args.self, range(len(shape)))], [(r, kept) for r in cut.results]
-    cut.tile(compute, shape, operands, results, merge=keep_greater)
-
-
-@rule("adaptive_max_pool2d_backward adaptive_max_pool3d_backward", _MAXIMUM)
-def adaptive_max_backward(cut: Lowering) -> None:
-    layout, gradient = cut.result.layout, cut.args.grad_output
-    lead, kept = _cells(cut, gradient.layout.shape)
-
-    def compute(tile: Tile, part: Tensor, indices: Tensor) -> Tensor:
-        order = [0, *range(2, part.dim()), 1] if lead == 2 else list(range(part.dim()))
-        result = torch.empty_permuted(
-            extents(tile.box), order, dtype=part.dtype, device=part.device
-        )
-        places = [*torch.unravel_index(indices, layout.shape[lead:])]
-        inside = torch.ones_like(indices, dtype=torch.bool)
-        for place, (start, stop) in zip(places, tile.box[lead:], strict=True):
-            inside &= (place >= start) & (place < stop)
-        where = inside.nonzero(as_tuple=True)
-        local = (
-            place[where] - start for place, (start, _) in zip(places, tile.box[lead:], strict=True)
-        )
-        return result.zero_().index_put_((*where[:lead], *local), part[where], accumulate=True)
-
-    operands = [(gradient, kept), (cut.args.indices, kept)]
-    cut.tile(compute, layout.shape, operands, [(cut.result, range(len(kept)))], copies=False)

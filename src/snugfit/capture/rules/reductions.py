@@ -1,17 +1,18 @@
 """Reductions: each tile gives a partial result, and those are merged."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from snugfit.capture.rules.boxes import rebased
 from snugfit.capture.rules.lowering import Lowering, WholeError
 from snugfit.capture.rules.table import POINTWISE, RULES, rule
 from snugfit.capture.tile_kernel import exact
 from snugfit.capture.values import Value
-from snugfit.graph.access import Box, Tile
+from snugfit.graph.access import Tile
 
 
 class Reduction:
@@ -58,15 +59,6 @@ def _keep(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., None]:
 keep_greater, _keep_less = _keep(torch.gt), _keep(torch.lt)
 
 
-def rebased(local: Tensor, box: Box, shape: Sequence[int]) -> Tensor:
-    """Turns flat indices into a box into flat indices into the tensor that it is a box of."""
-    flat, unit = torch.zeros_like(local), 1
-    for (start, stop), size in zip(reversed(box), reversed(shape), strict=True):
-        flat.add_(local % (stop - start) + start, alpha=unit)
-        local, unit = local // (stop - start), unit * size
-    return flat
-
-
 @rule("sum mean", "summed over tiles")
 def total(cut: Lowering) -> None:
     over, dtype = Reduction(cut), exact(cut.result.layout.dtype)
@@ -87,7 +79,20 @@ def extreme(cut: Lowering) -> None:
     merges |= {"max": torch.maximum, "min": torch.minimum, "all": torch.logical_and}
     merges |= {"logsumexp": torch.logaddexp, "prod": torch.mul}
     pair: Any = merges[cut.name]
-    Reduction(cut).add(cut.again(), cut.results, merge=lambda a, b: a[0].copy_(pair(a[0], b[0])))
+    Reduction(cut).add(
+        *(cut.again(), cut.results),
+        merge=lambda totals, parts: totals[0].copy_(pair(totals[0], parts[0])),
+        selects=pair in (torch.maximum, torch.minimum),
+    )
+
+
+@rule("aminmax", "merged over tiles")
+def bounds(cut: Lowering) -> None:
+    def merge(totals: list[Tensor], parts: list[Tensor]) -> None:
+        for pair, total, part in zip((torch.minimum, torch.maximum), totals, parts, strict=True):
+            total.copy_(pair(total, part))
+
+    Reduction(cut).add(cut.again(), cut.results, merge=merge, selects=True)
 
 
 @rule("max min argmax argmin", "the first of the greatest or least over tiles")
@@ -107,7 +112,7 @@ def arg_extreme(cut: Lowering) -> None:
         return value.view(shape), at.view(shape)
 
     results = [over.temporary(over.dtype), cut.result] if "arg" in cut.name else cut.results
-    return over.add(compute, results, merge=keep_greater if is_max else _keep_less)
+    return over.add(compute, results, merge=keep_greater if is_max else _keep_less, selects=True)
 
 
 @rule("var std var_mean std_mean", "from the count, mean and variance of each tile")
@@ -143,4 +148,4 @@ def norm(cut: Lowering) -> None:
         both = torch.stack([totals[0], parts[0].to(totals[0].dtype)])
         totals[0].copy_(torch.linalg.vector_norm(both, order, 0))
 
-    Reduction(cut).add(cut.again(), cut.results, merge=merge)
+    Reduction(cut).add(cut.again(), cut.results, merge=merge, selects=order == inf)

@@ -19,7 +19,8 @@ from snugfit.capture.tile_kernel import exact
 from snugfit.graph.access import Range, Span, Tile
 
 _WIDEST = 10  # source positions that one result reads, with room to spare, at a scale of one
-_PROBED_AT_ONCE = 2**17  # elements
+_PROBED_AT_ONCE = 2**16  # elements
+_ACROSS = 2  # the width of a probe: torch's antialiased kernels get a width of one wrong
 _SHRINKS = 64  # a result this many times smaller than its source is summed over tiles of that
 
 
@@ -91,7 +92,7 @@ def _along(cut: Lowering, axis: int, count: int, source: int, result: int) -> An
     for name, value in list(vars(cut.args).items())[1:]:
         if name in ("output_size", "input_size"):
             size = after if name == "output_size" else before
-            yield name, tuple(size if at == axis else 1 for at in range(count))
+            yield name, tuple(size if at == axis else _ACROSS for at in range(count))
         elif name == "padding":
             yield name, tuple(p * (at // 2 == count - 1 - axis) for at, p in enumerate(value))
         elif name in scales:
@@ -118,13 +119,13 @@ def _band(
         for first in range(0, teeth, chunk):
             phases = torch.arange(first, min(teeth, first + chunk))
             combs = (torch.arange(source) % teeth == phases[:, None]).to(dtype)
-            shape = [1, len(phases), *(-1 if at == axis else 1 for at in range(count))]
             args = dict(options)
             if "input_size" in args:
-                args["input_size"] = (*shape[:2], *args["input_size"])
+                args["input_size"] = (1, len(phases), *args["input_size"])
             if "self" in args:
-                args["self"] = combs.new_zeros(len(phases), result).view(shape)
-            answer = op(combs.view(shape), *args.values()).view(len(phases), result)
+                args["self"] = _as_image(combs.new_zeros(len(phases), result), axis, count)
+            image = op(_as_image(combs, axis, count), *args.values())
+            answer = image[0].movedim(1 + axis, 1).reshape(len(phases), result, -1)[..., 0]
             phase, rows = answer.nonzero(as_tuple=True)
             found.append((rows, phases[phase], answer[phase, rows]))
         rows, phases, weights = map(torch.cat, zip(*found, strict=True))
@@ -134,3 +135,9 @@ def _band(
         low = int((columns * result - rows * source).min())
         high = int((columns * result - rows * source).max())
     return _Band(rows, columns, weights, Span(0, source, result, low, high))
+
+
+def _as_image(lines: Tensor, axis: int, count: int) -> Tensor:
+    """With a channel for each line, which lies along one of `count` spatial axes."""
+    wide = lines.view(*lines.shape, *[1] * (count - 1)).expand(-1, -1, *[_ACROSS] * (count - 1))
+    return wide.movedim(1, 1 + axis)[None].contiguous()

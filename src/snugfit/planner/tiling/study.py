@@ -71,7 +71,7 @@ class Study:
         pairs = set()
         for op in self.order:
             mine, access = self.cuttings.get(op), self.flow.access[op]
-            if not (mine and access):
+            if not (mine and access) or op in self.flow.exacting:
                 pairs |= {(buffer, op) for buffer in self.ops[op].reads if not self.is_later(op)}
                 continue
             operands = zip(access.operands, self.flow.operands[op], mine.follows, strict=True)

@@ -1,0 +1,128 @@
+"""Runs a program on tiny tensors, tiled in a random way, and compares it with plain PyTorch."""
+
+import random
+from contextlib import ExitStack, contextmanager
+from math import prod
+from unittest import mock
+
+import torch
+
+import snugfit
+from snugfit.capture import recorder
+from snugfit.graph.loops import Loop
+from snugfit.planner.tiling.grids import Gridder
+from snugfit.planner.tiling.grouping import Grouping
+from snugfit.planner.tiling.keeping import Keeping
+from snugfit.planner.tiling.placing import Placing
+from snugfit.training import tiler
+from snugfit.training.driver import Driver
+
+GRAIN = 256  # bytes
+MOST_TILES = 12
+
+
+@contextmanager
+def random_tiles(seed):
+    """Replaces each choice of the planner by a random one. No choice may change a result."""
+    rng = random.Random(seed)
+    place, attempts = Placing.graph, Driver._attempts
+
+    def fit(self, ops, stored, room):
+        directions = self._directions(ops, stored)
+        sinks = tuple(self._sink(op, buffers, directions) for op, buffers in stored.items())
+        grid = [rng.randint(2, min(5, direction.size)) for direction in directions]
+        while prod(grid) > MOST_TILES:
+            grid[grid.index(rng.choice([n for n in grid if n > 1]))] -= 1
+        return self._priced(Loop(self._in_order(ops, sinks), sinks, (*grid,)), room)
+
+    def divided(self, start, stop):
+        if stop - start > 1 and rng.random() < 0.3:
+            cut = rng.randrange(start + 1, stop)
+            return divided(self, start, cut) + divided(self, cut, stop)
+        return list(filter(None, [self._loop(start, stop)]))
+
+    def recomputed(self, thrift, storable):
+        share, done = rng.random(), self._study.flow.graph.done
+        return frozenset(op for op in sorted(self._optional) if op < done or rng.random() < share)
+
+    def graph(self, budget, visiting):
+        return place(self, *rng.choice([(0, 0), (budget, 0)]))  # on disk, or in memory
+
+    def only_if_nothing_is_large(self, outlook, must_run):
+        return () if self._tiled(outlook) else attempts(self, outlook, must_run)
+
+    with ExitStack() as stack:
+        for owner, name, new in [
+            (tiler, "GRAIN", GRAIN),
+            (recorder, "SMALL", GRAIN),
+            (tiler, "_EFFORT", 0),
+            (Driver, "meet_without_plan", lambda *_: False),
+            (Driver, "_attempts", only_if_nothing_is_large),
+            (Gridder, "fit", fit),
+            (Grouping, "_divided", divided),
+            (Keeping, "recomputed", recomputed),
+            (Placing, "graph", graph),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, new))
+        yield
+
+
+@contextmanager
+def float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def assert_close(got, want, tolerance=1e-9):
+    """Through any nesting, relative to each tensor's largest element if that is more than one."""
+    if isinstance(want, dict):
+        assert_close(list(got.items()), list(want.items()), tolerance)
+    elif isinstance(want, list | tuple):
+        for mine, theirs in zip(got, want, strict=True):
+            assert_close(mine, theirs, tolerance)
+    elif isinstance(want, torch.Tensor):
+        scale = max(
+            [
+                1,
+                *want.detach()
+                .double()
+                .nan_to_num(0, 0, 0)
+                .abs()
+                .flatten()
+                .topk(min(1, want.numel()))[0]
+                .tolist(),
+            ]
+        )
+        torch.testing.assert_close(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
+    else:
+        assert got == want
+
+
+def close_when_fitted(program, budget, tolerance=1e-9, **options):
+    """`program` takes a function to call on its model. Returns the first model's report."""
+    models = []
+
+    def fit(model, **more):
+        models.append(model)
+        return snugfit.fit(model, budget, **options, **more)
+
+    torch.manual_seed(0)
+    want = program(lambda model, **_: model)
+    torch.manual_seed(0)
+    try:
+        assert_close(program(fit), want, tolerance)
+        report = snugfit.report(models[0])
+    finally:
+        for model in models:
+            snugfit.release(model)
+    return report
+
+
+def close_when_tiled(program, seed=0, **options):
+    with float64(), random_tiles(seed):
+        report = close_when_fitted(program, "256MiB", **options)
+    assert report.tiles > 1
+    return report
