@@ -4,7 +4,7 @@ what to store for it. They never run: the pass itself is recorded afresh."""
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from snugfit.capture.derivatives import Derivative
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.recorder import Recorder
 from snugfit.capture.rehearsal import Node, derivative_of
+from snugfit.capture.rules.table import rule_for
 from snugfit.capture.saving import Saver
 from snugfit.capture.tape import Demand
 from snugfit.capture.values import Slot, Value
@@ -35,10 +36,14 @@ def forecast(saver: Saver, nodes: Iterable[Node], planned: Collection[Port]) -> 
     kernels, slots, was_recording = tape.kernels, dict(tape.slots), saver.recording
     tape.kernels, saver.recording = [], True
     try:
-        walk = _Walk(saver, planned)
-        with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-            with Recorder(tape, walk, _refuse, saver.pack, backward=True):
-                walk.run(nodes)
+        walk = _Walk(saver, planned, {k.sequence for k in kernels if not rule_for(k.op)})
+        with (
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+            torch._C.DisableTorchFunction(),
+            Recorder(tape, walk, _refuse, saver.pack, backward=True),
+        ):
+            walk.run(nodes)
         return Forecast(tape.kernels, walk.seeds, walk.gradients, walk.claimed)
     finally:
         tape.kernels, tape.slots, saver.recording = kernels, slots, was_recording
@@ -51,8 +56,9 @@ def _refuse(demand: Demand) -> None:
 class _Walk:
     """Does what autograd's engine would, but calls no hooks and none of the user's code."""
 
-    def __init__(self, saver: Saver, planned: Collection[Port]) -> None:
-        self._tape, self._planned = saver.tape, planned
+    def __init__(self, saver: Saver, planned: Collection[Port], ruleless: Collection[int]) -> None:
+        """`ruleless` has the sequence numbers of the nodes whose forward ops have no rule."""
+        self._tape, self._planned, self._ruleless = saver.tape, planned, ruleless
         self._site = Site()
         self._arrived: dict[Node, dict[int, Tensor]] = defaultdict(dict)
         self._behind_loss: set[Node] = set()
@@ -90,6 +96,8 @@ class _Walk:
         if node in self._behind_loss or any(s.scalar for s in derivative.exposed.values()):
             self._behind_loss.update(target for target, _ in edges)
         results = self._call(node, derivative, arrived)
+        if results is None and derivative.sequence in self._ruleless:
+            results = self._as_whole(edges, arrived)
         for at, (target, port) in enumerate(edges):
             if target is not None and (results is None or results[at] is not None):
                 self._send(target, port, results and results[at])
@@ -114,6 +122,16 @@ class _Walk:
             return None
         self.claimed.update(saved.slot for saved in derivative.saved() if saved.slot)
         return results if isinstance(results, tuple) else (results,)
+
+    def _as_whole(self, edges: Any, arrived: dict[int, Tensor]) -> tuple[Tensor | None, ...]:
+        """The backward op of one with no rule is taken to have none either."""
+        first = len(self._tape.kernels)
+        results = tuple(target and self._blank(target, port) for target, port in edges)
+        for gradient in arrived.values():
+            gradient.sum()
+        for kernel in self._tape.kernels[first:]:
+            kernel.parts = []
+        return results
 
     def _send(self, target: Node, port: int, gradient: Tensor | None) -> None:
         wanted = target._input_metadata[port]

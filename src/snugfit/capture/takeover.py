@@ -8,7 +8,7 @@ and starts that step's passes under a recorder. Other passes go straight through
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Takeover:
     """Lives on the derivatives of a step. `handle` gets a pass, its leaves, and whether it is to
     build a graph of its own."""
 
-    _alive: "weakref.WeakSet[Takeover]" = weakref.WeakSet()
+    _alive: ClassVar["weakref.WeakSet[Takeover]"] = weakref.WeakSet()
 
     def __init__(self, handle: Callable[[Pass, list[Tensor], bool], Any]) -> None:
         self.handle = handle

@@ -35,6 +35,11 @@ def hull(one: Box, other: Box) -> Box:
     return tuple([(min(a, c), max(b, d)) for (a, b), (c, d) in zip(one, other, strict=True)])
 
 
+def bulk(tensors: list[int], workspace: int) -> int:
+    """The bytes by which an op counts as large. Workspace can be many times any of its tensors."""
+    return max([*tensors, workspace // 4])
+
+
 class Span(NamedTuple):
     """Position `i` on an axis of the domain needs the positions from `(i * step + low) // per`
     to `(i * step + high) // per` of an operand, as far as those exist.

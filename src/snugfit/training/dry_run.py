@@ -1,6 +1,6 @@
 """Plans a step without running it, or having its tensors."""
 
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ def dry_run(
     tape = driver.tape
     tape.weights = census.weights
     rollback = Rollback(model.modules(), device)
-    tape.begin_call(args, kwargs)
+    tape.begin_call(*filterfalse(is_lazy, (*args, *kwargs.values())))
     try:
         saver = Saver(tape, lambda value: None, lambda: None)
         result, nodes = capture(forward, args, kwargs, saver, Sites(model), catch_up)

@@ -1,6 +1,7 @@
 """Says why a budget cannot be met, and what would work."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 from snugfit.capture.kernel import describe_site
@@ -56,8 +57,13 @@ def refusal(
         f"{format_bytes(_own_bytes(graph, op))}. Weights, gradients, optimizer state, inputs and "
         f"outputs take up to {format_bytes(lasting)}.\nTo go on, {', or '.join(remedies)}."
     )
-    if tiled and (index := bottleneck(tiled.plan.graph)) in tiled.ruleless:
-        message += _no_rule(tiled.plan.graph, tiled.plan.graph.ops[index])
+    if tiled and tiled.ruleless:
+        loops = tiled.plan.graph
+        largest = max(
+            (loops.ops[at] for at in sorted(tiled.ruleless)), key=partial(_own_bytes, loops)
+        )
+        if bottleneck(loops) in tiled.ruleless or 2 * _own_bytes(loops, largest) > planning.budget:
+            message += _no_rule(loops, largest)
     elif not tiled and "tile" in planning.methods and op.traffic > planning.budget // 4:
         message += _no_rule(graph, op)
     if unseen:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -150,7 +151,7 @@ class Session:
 
         with interrupts.held(), self._working():
             driver.unplanned = self._plain.held
-            tape.begin_call(args, kwargs)
+            tape.begin_call(*filterfalse(is_source, (*args, *kwargs.values())))
             driver.open_gauge()
             standing = driver.census.present + driver.census.state_to_come
             try:

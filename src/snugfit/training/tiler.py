@@ -82,7 +82,7 @@ class Tiler:
 
 
 def _unmeasured(device: Device) -> Device:
-    """A forward plan counts on a backward one like its forecast, so both start from the same speeds."""
+    """A forward plan counts on a backward one like its forecast, so both use the same speeds."""
     typical = typical_disk()
     rates = {"read_rate": typical.read_rate, "write_rate": typical.write_rate}
     tiers = tuple(replace(t, **rates) if t.name == "disk" else t for t in device.tiers)  # type: ignore[arg-type]

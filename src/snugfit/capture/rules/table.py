@@ -9,6 +9,7 @@ from snugfit.capture.kernel import Kernel
 from snugfit.capture.operators import leaves
 from snugfit.capture.rules.lowering import Lowering, WholeError
 from snugfit.capture.values import Ref
+from snugfit.graph.access import bulk
 
 Lower = Callable[[Lowering], None]
 
@@ -62,4 +63,4 @@ def _is_worth_cutting(kernel: Kernel, grain: int) -> bool:
     sizes += [value.nbytes for value in kernel.results if value]
     # A small view of a large tensor counts, or all of that would be needed in memory.
     sizes += [value.nbytes for value in kernel.reads if not value.external]
-    return max(sizes, default=0) > grain
+    return bulk(sizes, kernel.prediction.workspace) > grain

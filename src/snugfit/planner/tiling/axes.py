@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 from math import prod
 from typing import NamedTuple
 
-from snugfit.graph import Kind
-from snugfit.graph.access import Access, Dataflow, Operand
+from snugfit.graph import Kind, Op
+from snugfit.graph.access import Access, Dataflow, Operand, bulk
 
 _AS_GOOD = 0.9  # a direction that runs through this share of the best one's bytes is as good
 _OF_WEIGHTS = 0.5  # a direction that a weight has is more likely features than data
@@ -28,32 +28,33 @@ class Cutting(NamedTuple):
     merges: bool  # one of them is reduced, so its results are complete only after the loop
     follows: tuple[frozenset[int], ...]  # for each operand, the directions that cut it too
     haloed: frozenset[int]
-    nbytes: int  # of its largest tensor
+    nbytes: int  # its bulk
 
     @property
     def directions(self) -> set[int]:
         return {course.direction for course in self.courses}
 
 
-def largest(access: Access) -> int:
+def _bulk(access: Access, op: Op) -> int:
     tensors = (*access.operands, *access.results)
-    return max(prod(tensor.shape) * tensor.itemsize for tensor in tensors)
+    return bulk([prod(tensor.shape) * tensor.itemsize for tensor in tensors], op.workspace)
 
 
 def choose_cuttings(flow: Dataflow, grain: int) -> dict[int, Cutting]:
-    """For each op with a rule and a tensor of more than `grain` bytes."""
-    rules = {op: a for op, a in enumerate(flow.access) if a and largest(a) > grain}
+    """For each op with a rule and a bulk of more than `grain` bytes."""
+    sizes = {op: _bulk(a, flow.graph.ops[op]) for op, a in enumerate(flow.access) if a}
+    rules = {op: a for op, a in enumerate(flow.access) if a and sizes[op] > grain}
     directions = _Directions(flow, rules)
     courses = {op: list(directions.courses(op, access)) for op, access in rules.items()}
     score: Counter[int] = Counter()
     of_weights: set[int] = set()
     for op, access in rules.items():
-        score.update(dict.fromkeys((c.direction for c in courses[op]), largest(access)))
+        score.update(dict.fromkeys((c.direction for c in courses[op]), sizes[op]))
         for operand, buffer in zip(access.operands, flow.operands[op], strict=True):
             if flow.graph.buffers[buffer].kind is Kind.WEIGHT:
                 of_weights |= _along(operand, courses[op])
     merit = {d: nbytes * (_OF_WEIGHTS if d in of_weights else 1) for d, nbytes in score.items()}
-    return {op: _cutting(access, courses[op], merit, grain) for op, access in rules.items()}
+    return {op: _cutting(a, courses[op], merit, sizes[op], grain) for op, a in rules.items()}
 
 
 def _along(operand: Operand, courses: list[Course]) -> frozenset[int]:
@@ -61,8 +62,10 @@ def _along(operand: Operand, courses: list[Course]) -> frozenset[int]:
     return frozenset(course.direction for course in courses if course.axis in axes)
 
 
-def _cutting(access: Access, courses: list[Course], merit: dict[int, float], grain: int) -> Cutting:
-    nbytes, chosen = largest(access), []
+def _cutting(
+    access: Access, courses: list[Course], merit: dict[int, float], nbytes: int, grain: int
+) -> Cutting:
+    chosen: list[Course] = []
     ranked = sorted(courses, key=lambda course: -merit[course.direction])
     for course in ranked:
         is_short = prod(c.size for c in chosen) * grain < nbytes

@@ -1,0 +1,248 @@
+"""What training loops do around a model means the same when the model is tiled."""
+
+import copy
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiles import assert_close, close_when_tiled, float64, random_tiles
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from twins import Net, state_of, train
+
+import snugfit
+from snugfit.runtime.loops import LoopRunner
+
+
+def convnet(*last):
+    def block(inputs):
+        return nn.Conv2d(inputs, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
+
+    return nn.Sequential(*block(3), *block(4), nn.MaxPool2d(2), *block(4), *last)
+
+
+def image():
+    return torch.randn(2, 3, 27, 31)
+
+
+def steps_of_an_optimizer(fit):
+    model = convnet()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    fit(model, optimizer=optimizer)
+    for keeps_zeros in False, True, True:
+        optimizer.zero_grad(set_to_none=not keeps_zeros)
+        train(model, image())
+        optimizer.step()
+    return state_of(model)
+
+
+def accumulation(fit):
+    model = fit(convnet())
+    return [train(model, image()) for _ in range(2)]
+
+
+def two_calls_and_one_pass(fit):
+    model = fit(convnet())
+    (model(image()) * model(image())).sum().backward()
+    return state_of(model)
+
+
+def two_passes(fit):
+    model = fit(convnet())
+    output = model(image())
+    output.sin().sum().backward(retain_graph=True)
+    output.square().sum().backward()
+    return state_of(model)
+
+
+def gradients_of_some(fit):
+    model, x = fit(convnet()), image().requires_grad_()
+    return torch.autograd.grad(model(x).var(), [x, model[3].weight]), state_of(model)
+
+
+def two_models(fit):
+    first, second = fit(convnet(nn.Conv2d(4, 3, 1))), fit(convnet())
+    second(first(image()).tanh()).var().backward()
+    return state_of(first), state_of(second)
+
+
+def a_plain_model_before_it(fit):
+    first, second = nn.Conv2d(3, 3, 3), fit(convnet())
+    second(first(image())).var().backward()
+    return state_of(first), state_of(second)
+
+
+def an_unused_output(fit):
+    model = fit(Net(lambda net, x: (net.a(x), net.b(x)), a=convnet(), b=convnet()))
+    model(image())[1].var().backward()
+    return state_of(model)
+
+
+def hooks(fit):
+    model, seen = fit(convnet()), []
+
+    def keep(module, args, output):
+        output.retain_grad()
+        seen.append(output)
+
+    model[3].register_forward_hook(keep)
+    model[7].register_full_backward_pre_hook(lambda _, sent: (sent[0] * 2,))
+    model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    with model[3].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone())):
+        return train(model, image()), seen, seen[0].grad
+
+
+def a_branch_on_data(fit):
+    def run(net, x):
+        y = net.body(x)
+        top = y.amax((2, 3))
+        return net.head(y) * top[..., None, None] if top.mean() > 0 else y
+
+    return train(fit(Net(run, body=convnet(), head=nn.Conv2d(4, 4, 3))), image())
+
+
+def an_op_with_no_rule(fit):
+    body = convnet(Net(lambda net, x: torch.fft.rfft2(x).abs()), nn.Conv2d(4, 2, 3))
+    return train(fit(body), image())
+
+
+def a_custom_function(fit):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 3 * gradient * ctx.saved_tensors[0] ** 2
+
+    return train(fit(convnet(Net(lambda net, x: Cube.apply(x)), nn.Conv2d(4, 2, 3))), image())
+
+
+def its_own_checkpoints(fit):
+    def run(net, x):
+        return net.head(checkpoint(net.body, x, use_reentrant=False))
+
+    return train(fit(Net(run, body=convnet(), head=nn.Conv2d(4, 2, 3))), image())
+
+
+def shared_and_frozen_weights(fit):
+    shared = nn.Conv2d(4, 4, 3, padding=1)
+    model = convnet(shared, nn.Tanh(), shared)
+    model[:4].requires_grad_(False)
+    return train(fit(model), image())
+
+
+def evaluation_between_steps(fit):
+    model = fit(convnet())
+    first = train(model, image())
+    with torch.no_grad():
+        seen = model.eval()(image())
+    with torch.inference_mode():
+        inferred = model(image())
+    return first, seen, inferred, train(model.train(), torch.randn(1, 3, 40, 21))
+
+
+def a_dropped_call(fit):
+    model = fit(convnet())
+    model(image())
+    return train(model, image())
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(steps_of_an_optimizer, accumulation, two_calls_and_one_pass, two_passes),
+        *(gradients_of_some, two_models, a_plain_model_before_it, an_unused_output, hooks),
+        *(a_branch_on_data, an_op_with_no_rule, a_custom_function, its_own_checkpoints),
+        *(shared_and_frozen_weights, evaluation_between_steps, a_dropped_call),
+    ],
+)
+def test_it_means_the_same(program, seed):
+    close_when_tiled(program, seed)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("draw", "mean", "deviation"),
+    [
+        (lambda x: F.dropout(x, 0.2), 1, 0.5),
+        (lambda x: torch.native_dropout(x, 0.2, True)[0], 1, 0.5),
+        (lambda x: x * torch.rand_like(x), 0.5, 12**-0.5),
+        (lambda x: x * torch.randn(x.shape), 0, 1),
+    ],
+)
+def test_every_tile_and_pass_sees_the_same_draw(draw, mean, deviation, seed):
+    def run(net, x):
+        drawn = draw(x)
+        return drawn, F.avg_pool2d(drawn, 3, 1).square().sum()
+
+    with float64(), random_tiles(seed):
+        model = snugfit.fit(Net(run), "256MiB")
+        x = torch.ones(2, 3, 97, 101, requires_grad=True)
+        torch.manual_seed(seed)
+        drawn, loss = model(x)
+        loss.backward()
+        assert snugfit.report(model).tiles > 1
+        following = model(x)[0].detach()
+        torch.manual_seed(seed)
+        assert torch.equal(model(x)[0], drawn)
+        snugfit.release(model)
+    factors, twin = drawn.detach(), x.detach().requires_grad_()
+    plain = F.avg_pool2d(twin * factors, 3, 1).square().sum()
+    assert_close((loss, x.grad), (plain, *torch.autograd.grad(plain, twin)))
+    assert factors.mean().item() == pytest.approx(mean, abs=0.02)
+    assert factors.std().item() == pytest.approx(deviation, abs=0.02)
+    for one, other in (factors, following), (factors[0], factors[1]):
+        assert torch.corrcoef(torch.stack([one.flatten(), other.flatten()]))[0, 1].abs() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("pool", "skips"), [(nn.AdaptiveMaxPool2d, True), (nn.AdaptiveAvgPool2d, False)]
+)
+def test_backward_tiles_with_no_gradient_are_not_computed(pool, skips, monkeypatch):
+    runners, run = [], LoopRunner.run
+    monkeypatch.setattr(LoopRunner, "run", lambda *args: (runners.append(args[0]), run(*args)))
+
+    def program(fit):
+        layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 1, 3), pool(1)
+        return train(fit(nn.Sequential(*layers).eval()), torch.randn(1, 3, 90, 80))
+
+    close_when_tiled(program)
+    assert (sum(runner.skipped for runner in runners) > 10) == skips
+
+
+def test_a_second_order_pass_is_refused():
+    with float64(), random_tiles(0):
+        model = snugfit.fit(convnet(), "256MiB")
+        with pytest.raises(NotImplementedError, match="create_graph"):
+            torch.autograd.grad(model(image()).var(), model[0].weight, create_graph=True)
+        snugfit.release(model)
+
+
+def test_autograds_engine_is_put_back():
+    gc.collect()
+    engine = torch.autograd.Variable._execution_engine
+    close_when_tiled(accumulation)
+    gc.collect()
+    assert torch.autograd.Variable._execution_engine is engine
+    assert isinstance(engine, torch._C._ImperativeEngine)
+
+
+def test_the_next_step_runs_after_an_error_in_the_backward_pass():
+    def refuse(gradient):
+        raise ValueError("from a hook")
+
+    def program(fit):
+        model = fit(convnet())
+        before = copy.deepcopy(model.state_dict())
+        with model[0].weight.register_hook(refuse), pytest.raises(ValueError, match="from a hook"):
+            train(model, image())
+        model.zero_grad()
+        model.load_state_dict(before)
+        return train(model, image())
+
+    close_when_tiled(program)
