@@ -8,7 +8,7 @@ from torch import nn
 import snugfit
 
 WAYS = {
-    "both": {},
+    "both": {"methods": ("offload", "recompute")},
     "offload": {"methods": ("offload",)},
     "recompute": {"methods": ("recompute",)},
 }

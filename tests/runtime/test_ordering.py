@@ -84,7 +84,7 @@ def streams(request, monkeypatch, tmp_path):
         streams.tick()
         step(self)
 
-    monkeypatch.setattr("snugfit.training.session.open_machine", open_machine)
+    monkeypatch.setattr("snugfit.training.options.open_machine", open_machine)
     monkeypatch.setattr(executor.Executor, "_step", poisoning_step)
     monkeypatch.setattr(executor, "allocate", lambda *args: allocate(*args).fill_(POISON))
     return streams
@@ -95,7 +95,7 @@ def program(fit):
     return [train(model, model(batch(rows))) for rows in (2048, 1531)]
 
 
-@pytest.mark.parametrize("methods", [["offload"], None])
+@pytest.mark.parametrize("methods", [["offload"], ["offload", "recompute"]])
 @pytest.mark.parametrize("budget", ["min", "5MiB"])
 def test_results_hold_in_any_order_that_the_plan_allows(streams, budget, methods):
     same_when_fitted(program, budget, methods=methods)

@@ -153,6 +153,6 @@ def test_what_is_no_array_is_named():
     source = Source(picture())
     source.dtype = "pixels"
     model = snugfit.fit(classifier(), BUDGET)
-    with pytest.raises(TypeError, match="a Source of shape .* and dtype 'pixels' is no tensor"):
+    with pytest.raises(TypeError, match=r"a Source of shape .* and dtype 'pixels' is no tensor"):
         model(source)
     snugfit.release(model)

@@ -86,10 +86,9 @@ def hooks(fit):
         output.retain_grad()
         seen.append(output)
 
-    model[3].register_forward_hook(keep)
     model[7].register_full_backward_pre_hook(lambda _, sent: (sent[0] * 2,))
     model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-    with model[3].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone())):
+    with model[3].register_forward_hook(keep), model[3].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone())):
         return train(model, image()), seen, seen[0].grad
 
 

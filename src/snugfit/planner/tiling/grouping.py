@@ -10,6 +10,9 @@ from snugfit.planner.tiling.grids import Gridder, Priced
 from snugfit.planner.tiling.stages import Staging
 from snugfit.planner.tiling.study import Study
 
+# In grains. The least plan leaves slack for what the user computes from a stand-in.
+_LEAST_ROOM, _MODEST_ROOM = 4, 8
+
 
 class Grouping:
     """A *position* is an index into `line`: the ops that are not recomputed, stage by stage."""
@@ -29,7 +32,8 @@ class Grouping:
         return max(self._held, default=0)
 
     def loops(self, free: int, share: float, storable: int) -> list[Loop | int]:
-        """Loops, and ops that run whole. A loop gets a `share` of the memory that is `free`."""
+        """Loops, and ops that run whole. A loop gets a `share` of the memory that is `free`, or
+        with no share, a modest room."""
         self._free, self._share, self._storable = free, share, storable
         found: list[Loop | int] = []
         start = 0
@@ -82,7 +86,8 @@ class Grouping:
             edges = {b for b in sources if study.writer.get(b) not in ops}.union(*stored.values())
             passing = (b for b in edges if study.is_large(b) and self._is_passing(b))
             free -= max(self._held[start:stop]) + sum(study.size[b] for b in passing)
-        return self._gridder.fit(ops, stored, max(int(free * self._share), 8 * study.grain))
+        least = (_LEAST_ROOM if self._share else _MODEST_ROOM) * study.grain
+        return self._gridder.fit(ops, stored, max(int(free * self._share), least))
 
     def _is_passing(self, buffer: int) -> bool:
         """Whether it is made and used up within one stage."""
