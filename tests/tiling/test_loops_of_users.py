@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -88,7 +89,10 @@ def hooks(fit):
 
     model[7].register_full_backward_pre_hook(lambda _, sent: (sent[0] * 2,))
     model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-    with model[3].register_forward_hook(keep), model[3].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone())):
+    with (
+        model[3].register_forward_hook(keep),
+        model[3].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone())),
+    ):
         return train(model, image()), seen, seen[0].grad
 
 
@@ -203,15 +207,20 @@ def test_every_tile_and_pass_sees_the_same_draw(draw, mean, deviation, seed):
     ("pool", "skips"), [(nn.AdaptiveMaxPool2d, True), (nn.AdaptiveAvgPool2d, False)]
 )
 def test_backward_tiles_with_no_gradient_are_not_computed(pool, skips, monkeypatch):
-    runners, run = [], LoopRunner.run
-    monkeypatch.setattr(LoopRunner, "run", lambda *args: (runners.append(args[0]), run(*args)))
+    tiles, calls = (
+        mock.create_autospec(method, side_effect=method)
+        for method in (LoopRunner._compute, LoopRunner._results)
+    )
+    monkeypatch.setattr(LoopRunner, "_compute", tiles)
+    monkeypatch.setattr(LoopRunner, "_results", calls)
 
     def program(fit):
         layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 1, 3), pool(1)
         return train(fit(nn.Sequential(*layers).eval()), torch.randn(1, 3, 90, 80))
 
     close_when_tiled(program)
-    assert (sum(runner.skipped for runner in runners) > 10) == skips
+    planned = sum(len(tile.args[1].calls) for tile in tiles.call_args_list)
+    assert (planned - calls.call_count > 10) == skips
 
 
 def test_a_second_order_pass_is_refused():

@@ -87,10 +87,31 @@ case("prelu", IMAGE, layer(nn.PReLU, 4))
 case("pixel shuffle", IMAGE, layer(nn.PixelShuffle, 2))
 case("pixel unshuffle", (2, 2, 21, 27), layer(nn.PixelUnshuffle, 3))
 case("channel shuffle", IMAGE, layer(nn.ChannelShuffle, 2))
-for name in ["ReLU", "ReLU6", "LeakyReLU", "ELU", "CELU", "SELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid", "Hardtanh"]:
+for name in [
+    "ReLU",
+    "ReLU6",
+    "LeakyReLU",
+    "ELU",
+    "CELU",
+    "SELU",
+    "SiLU",
+    "Mish",
+    "Hardswish",
+    "Hardsigmoid",
+    "Hardtanh",
+]:
     case(name, IMAGE, layer(getattr(nn, name)))
     case(f"{name} in place", IMAGE, layer(getattr(nn, name), inplace=True))
-for name in ["GELU", "Tanh", "Sigmoid", "Softplus", "Softshrink", "Hardshrink", "LogSigmoid", "Softsign"]:
+for name in [
+    "GELU",
+    "Tanh",
+    "Sigmoid",
+    "Softplus",
+    "Softshrink",
+    "Hardshrink",
+    "LogSigmoid",
+    "Softsign",
+]:
     case(name, IMAGE, layer(getattr(nn, name)))
 
 

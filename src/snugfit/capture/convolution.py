@@ -80,8 +80,12 @@ class Convolution(NamedTuple):
             layouts[0] = self.source._replace(stride=(channels * length, length, 1))
         with settings.bare():
             source, weight = (layout.placeholder(layout.span) for layout in layouts)
-            backend = torch._C._select_conv_backend(source, weight, None, *self.geometry)
-        return backend.name.startswith("Mkldnn") or backend.name == _UNNAMED_TRANSPOSE
+            return uses_onednn(source, weight, self.geometry)
+
+
+def uses_onednn(source: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> bool:
+    backend = torch._C._select_conv_backend(source, weight, None, *geometry)
+    return backend.name.startswith("Mkldnn") or backend.name == _UNNAMED_TRANSPOSE
 
 
 def _blocked(tensor: Layout, groups: int) -> int:

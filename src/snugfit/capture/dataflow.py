@@ -140,5 +140,5 @@ class _Builder(Builder):
     def _gathering(self, values: list[Value]) -> int:
         """The bytes to put these in one piece, laid out as the model's code was told."""
         in_blocks = [value for value in values if value.blocks is not None]
-        in_flight = max((value.blocks.largest_block for value in in_blocks), default=0)
+        in_flight = max((value.blocks.bytes_to_gather for value in in_blocks), default=0)
         return in_flight + sum(v.nbytes for v in values if v.blocks is not None or v.relaid)

@@ -26,6 +26,7 @@ class Device:
     launch: float = 0.0  # seconds for each op
     tiers: tuple[Tier, ...] = ()  # fastest first
     slowdown: Mapping[str, float] = field(default_factory=dict)  # op name: measured / roofline
+    most_elements: int = 2**63 - 1  # in a tensor that one kernel sees
 
     def roofline(self, flops: int, traffic: int) -> float:
         return self.launch + max(flops / self.flop_rate, traffic / self.memory_rate)

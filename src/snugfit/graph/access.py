@@ -116,6 +116,13 @@ class Result(NamedTuple):
         return tuple([(0, size) if axis is None else part[axis] for axis, size in pairs])
 
 
+class Tile(NamedTuple):
+    """What an op is told about the part that it computes."""
+
+    box: Box  # of the domain
+    boxes: tuple[Box, ...]  # of each operand
+
+
 class Access(NamedTuple):
     """An axis of the domain that a result lacks is reduced: if it is cut, parts are merged."""
 
@@ -131,12 +138,24 @@ class Access(NamedTuple):
     def reduced(self) -> set[int]:
         return {a for a in self.cuttable if any(a not in result.axes for result in self.results)}
 
+    def share(self, tile: Tile) -> float:
+        return volume(tile.box) / prod(self.domain)
 
-class Tile(NamedTuple):
-    """What an op is told about the part that it computes."""
+    def made(self, tile: Tile) -> int:
+        """The bytes of a tile's results."""
+        return sum([volume(result.made(tile.box)) * result.itemsize for result in self.results])
 
-    box: Box  # of the domain
-    boxes: tuple[Box, ...]  # of each operand
+    def scratch(self, tile: Tile, workspace: int) -> int:
+        """The workspace of a tile, given that of the whole op."""
+        nbytes = int(workspace * self.share(tile)) + self.overhead
+        if not self.copies:
+            return nbytes
+        pairs = zip(self.operands, tile.boxes, strict=True)
+        return (
+            nbytes
+            + self.made(tile)
+            + sum([volume(b) * o.itemsize for o, b in pairs if any(o.spans)])
+        )
 
 
 class Dataflow(NamedTuple):

@@ -1,24 +1,24 @@
 """A tensor that lives in a slower tier, as the tiles that it was written in."""
 
 from bisect import bisect_left, bisect_right, insort
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import product
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snugfit.graph.access import Box, Shape, extents, overlap, volume
+from snugfit.runtime.bands import LONG_RUN, Part, band_widths, parts_of
 from snugfit.runtime.edges import axis_order, cropped
-from snugfit.runtime.extents import Copy, Piece
+from snugfit.runtime.extents import BLOCK, Copy, Piece, whole_blocks
 from snugfit.runtime.transfers import Backing, Transfer
 
-# A read of more runs than this, and of shorter ones, takes what lies between them too.
-_MOST_RUNS, _SHORT_RUN = 256, 16384
+_FEW_RUNS = 4  # so many are read straight into a tile, however short they are
 
 
-class _Part(NamedTuple):
+class _Some(NamedTuple):
     """Stands for a `Copy` in a transfer of only some of its bytes."""
 
     pieces: list[Piece]
@@ -29,18 +29,30 @@ class _Block(NamedTuple):
     copy: Copy | None  # None if it is all zeros
 
 
+Parts = deque[tuple[Copy, Part]]
+
+
 class Blocks:
-    """The boxes that are written must form a grid. Any box can be read.
+    """The boxes that are written must form a grid. Any box can be read; `read` is the smallest
+    that is expected.
 
     Below the public methods, boxes have their axes in the order of the blocks' bytes.
     """
 
     def __init__(
-        self, tier: str, backing: Backing, shape: Shape, dtype: torch.dtype, device: torch.device
+        self,
+        tier: str,
+        backing: Backing,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        read: Shape | None = None,
     ) -> None:
         self.tier, self.nbytes = tier, 0
         self._backing, self._dtype, self._device = backing, dtype, device
-        self._order: list[int] | None = None
+        self._shape, self._read = shape, read or shape
+        self._order: list[int] = []  # these two follow from the first tile
+        self._widths = shape
         self._starts: list[list[int]] = [[] for _ in shape]
         self._blocks: dict[tuple[int, ...], _Block] = {}
         self._writing: tuple[Transfer, Any] | None = None
@@ -49,11 +61,14 @@ class Blocks:
         self.flush()
         copy = None
         if tile is not None:
-            self._order = self._order or axis_order(tile)
-            dense = tile.permute(self._order).contiguous()
+            if not self.nbytes:
+                self._order = axis_order(tile)
+                sizes = self._ordered(self._shape), self._ordered(self._read)
+                self._widths = band_widths(*sizes, self._dtype.itemsize)
+            dense = self._in_bands(tile.permute(self._order), self._ordered(box))
             copy = self._backing.reserve(dense.nbytes)
-            skipped = dense.storage_offset() * dense.itemsize
-            pairs: Any = [(dense.untyped_storage(), _Part(_run(copy, 0, dense.nbytes, skipped)))]
+            skipped = int(dense.storage_offset()) * dense.itemsize
+            pairs: Any = [(dense.untyped_storage(), _Some(_run(copy, 0, dense.nbytes, skipped)))]
             self._writing = self._backing.store(pairs), pairs
             self.nbytes += dense.nbytes
         self._blocks[tuple(start for start, _ in box)] = _Block(box, copy)
@@ -71,24 +86,19 @@ class Blocks:
         if not any(block.copy for block in blocks):
             return lambda: None
         wanted = self._ordered(box)
-        tile = torch.empty(extents(wanted), dtype=self._dtype, device=self._device)
-        pieces: list[Piece] = []
-        for block in blocks:
-            there = self._ordered(block.box)
-            common = overlap(there, wanted)
-            if block.copy is None:
-                cropped(tile, common, wanted).zero_()
-            elif runs := self._runs(block.copy, there, wanted, common):
-                pieces += runs
-            else:
-                self._sift(block.copy, there, common, cropped(tile, common, wanted))
-        pairs: Any = [(tile.untyped_storage(), _Part(pieces))]
-        transfer = self._backing.load(pairs)
+        parts: Parts = deque(
+            (copy, part)
+            for there, copy in blocks
+            if copy
+            for part in parts_of(self._ordered(there), self._widths, wanted)
+        )
+        filled = self._straight(parts, wanted) or self._by_stretches(parts, wanted)
 
         def arrived() -> Tensor:
-            transfer.wait()
-            assert self._order is not None
-            return tile.permute([self._order.index(axis) for axis in range(len(box))])
+            tile = filled().permute([self._order.index(axis) for axis in range(len(box))])
+            for block in (block for block in blocks if not block.copy):
+                cropped(tile, overlap(block.box, box), box).zero_()
+            return tile
 
         return arrived
 
@@ -96,10 +106,13 @@ class Blocks:
         for box, _ in self._blocks.values():
             tile = self.fetch(box)()
             cropped(tensor, box).zero_() if tile is None else cropped(tensor, box).copy_(tile)
+            del tile
 
     @property
-    def largest_block(self) -> int:
-        return max(volume(block.box) for block in self._blocks.values()) * self._dtype.itemsize
+    def bytes_to_gather(self) -> int:
+        """What `copy_to` takes beside its tensor."""
+        copies = 1 if self._widths == self._ordered(self._shape) else 2
+        return copies * max(volume(box) for box, _ in self._blocks.values()) * self._dtype.itemsize
 
     def _within(self, box: Box) -> Iterator[_Block]:
         corners = (
@@ -108,52 +121,83 @@ class Blocks:
         )
         return map(self._blocks.__getitem__, product(*corners))
 
-    def _ordered(self, box: Box) -> Box:
-        assert self._order is not None
-        return tuple([box[axis] for axis in self._order])
+    def _ordered(self, by_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple([by_axis[axis] for axis in self._order])
 
-    def _runs(self, copy: Copy, there: Box, wanted: Box, common: Box) -> list[Piece]:
-        """Stretches that are unbroken both in the block and in the tile; none if too many."""
-        outer = len(common) - 1
-        while outer > 0 and there[outer] == common[outer] == wanted[outer]:
-            outer -= 1
-        length = volume(common[outer:]) * self._dtype.itemsize
-        if volume(common[:outer]) > _MOST_RUNS and length < _SHORT_RUN:
-            return []
-        offsets = (self._offsets(box, common, outer) for box in (there, wanted))
-        return [p for at, to in zip(*offsets, strict=True) for p in _run(copy, at, length, to)]
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self._dtype, device=self._device)
 
-    def _offsets(self, box: Box, common: Box, outer: int) -> list[int]:
-        """Where, in a dense `box`, each index on the `outer` axes of `common` begins."""
-        offsets = [0]
-        steps = _strides(extents(box), self._dtype.itemsize)
-        for axis, ((start, stop), (first, _)) in enumerate(zip(common, box, strict=True)):
-            indices = range(start - first, (stop if axis < outer else start + 1) - first)
-            offsets = [offset + index * steps[axis] for offset in offsets for index in indices]
-        return offsets
+    def _in_bands(self, tile: Tensor, box: Box) -> Tensor:
+        parts = list(parts_of(box, self._widths, box))
+        if len(parts) == 1:
+            return tile.contiguous()
+        dense = self._empty(tile.numel())
+        for part in parts:
+            band = dense.as_strided(extents(part.box), part.strides, part.start)
+            band.copy_(cropped(tile, part.box, box))
+        return dense
 
-    def _sift(self, copy: Copy, there: Box, common: Box, target: Tensor) -> None:
-        """Reads all from the first element to the last, in stretches no larger than `target`."""
-        steps, size = _strides(extents(there), 1), self._dtype.itemsize
-        limit, stack = max(target.numel(), _SHORT_RUN), [common]
-        while stack:
-            shape = extents(part := stack.pop())
-            span = 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
-            if span > limit:
-                axis = next(axis for axis, n in enumerate(shape) if n > 1)
-                start, stop = part[axis]
-                halves = (start, (start + stop) // 2), ((start + stop) // 2, stop)
-                stack += [(*part[:axis], half, *part[axis + 1 :]) for half in halves]
-                continue
-            stretch = torch.empty(span, dtype=self._dtype, device=self._device)
-            pieces = _run(copy, self._offsets(there, part, 0)[0], span * size, 0)
-            pairs: Any = [(stretch.untyped_storage(), _Part(pieces))]
-            self._backing.load(pairs).wait()
-            cropped(target, part, common).copy_(stretch.as_strided(shape, steps))
+    def _straight(self, parts: Parts, wanted: Box) -> Callable[[], Tensor] | None:
+        """Reads into the tile itself, in runs that are unbroken on both sides, if those are long."""
+        pieces, size = [], self._dtype.itemsize
+        for copy, part in parts:
+            outer = len(wanted) - 1
+            while outer > 0 and part.band[outer] == part.box[outer] == wanted[outer]:
+                outer -= 1
+            length = volume(part.box[outer:]) * size
+            if volume(part.box[:outer]) > _FEW_RUNS and length < LONG_RUN:
+                return None
+            ends = zip(part.starts(outer), Part(part.box, wanted, 0).starts(outer), strict=True)
+            pieces += [
+                piece for at, to in ends for piece in _run(copy, at * size, length, to * size)
+            ]
+        tile = self._empty(*extents(wanted))
+        wait = self._load(tile, pieces)
+        return lambda: wait() or tile
 
+    def _by_stretches(self, parts: Parts, wanted: Box) -> Callable[[], Tensor]:
+        """Reads what lies between the runs too. No more than the tile's size is under way."""
+        limit = volume(wanted) + max(volume(wanted) // 32, BLOCK)
+        parts = deque((copy, short) for copy, part in parts for short in part.within(limit))
+        under_way = [self._some_stretches(parts, limit, wanted)]
 
-def _strides(shape: Shape, unit: int) -> list[int]:
-    return [unit * prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        def filled() -> Tensor:
+            tile = self._empty(*extents(wanted))
+            under_way.pop()(tile)
+            while parts:
+                self._some_stretches(parts, limit, wanted)(tile)
+            return tile
+
+        return filled
+
+    def _some_stretches(self, parts: Parts, limit: int, wanted: Box) -> Callable[[Tensor], None]:
+        """Takes the first of `parts`, and starts to read them. The result puts them in a tile."""
+        pieces: list[Piece] = []
+        taken, used, size = [], 0, self._dtype.itemsize
+        while parts:
+            copy, part = parts[0]
+            first, last = (at * size for at in part.stretch)
+            skew = first % BLOCK  # whole blocks need no staging
+            nbytes = whole_blocks(skew + last - first)
+            if taken and used + nbytes > limit * size:
+                break
+            pieces += _run(copy, first - skew, nbytes, used)
+            taken.append((parts.popleft()[1], (used + skew) // size))
+            used += nbytes
+        stretches = self._empty(used // size)
+        wait = self._load(stretches, pieces)
+
+        def put(tile: Tensor) -> None:
+            wait()
+            for part, first in taken:
+                found = stretches.as_strided(extents(part.box), part.strides, first)
+                cropped(tile, part.box, wanted).copy_(found)
+
+        return put
+
+    def _load(self, tensor: Tensor, pieces: list[Piece]) -> Callable[[], Any]:
+        pairs: Any = [(tensor.untyped_storage(), _Some(pieces))]
+        return self._backing.load(pairs).wait
 
 
 def _run(copy: Copy, offset: int, nbytes: int, start: int) -> list[Piece]:

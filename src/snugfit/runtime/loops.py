@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from snugfit.graph.loops import Call, Loop, Piece, Round, round_of
 from snugfit.runtime.edges import Dense, Edge, cropped, viewed
 
 Tiles = Sequence[Tensor | None]
+Around = Callable[[Call], AbstractContextManager[None]]
 _SAMPLES = 4  # on each axis, to see cheaply that a tile is not all zeros
 
 
@@ -38,8 +39,15 @@ class Routine(Protocol):
 
 class LoopRunner:
     def __init__(
-        self, flow: Dataflow, loop: Loop, routines: Mapping[int, Routine], edges: Mapping[int, Edge]
+        self,
+        flow: Dataflow,
+        loop: Loop,
+        routines: Mapping[int, Routine],
+        edges: Mapping[int, Edge],
+        around: Around,
     ) -> None:
+        """Each call that is not skipped runs within `around`."""
+        self._around = around
         self._flow, self._loop, self._routines, self._edges = flow, loop, routines, edges
         self._sinks = {sink.op: sink for sink in loop.sinks}
         self._access: dict[int, Access] = {op: flow.access[op] for op in loop.ops}  # type: ignore[misc]
@@ -53,10 +61,9 @@ class LoopRunner:
         }
         self._begun: set[tuple[int, Box]] = set()
         self._wholes: dict[tuple[int, int], Tensor] = {}
-        self._waits: dict[object, Callable[[], object]] = {}
-        self.skipped = 0  # calls
+        self._waits: dict[object, Callable[[], Any]] = {}
 
-    def run(self, between_ops: Callable[[], None]) -> None:
+    def run(self) -> None:
         rounds = (round_of(self._flow, self._loop, index) for index in self._loop.indices())
         try:
             current = self._started(next(rounds))
@@ -64,7 +71,7 @@ class LoopRunner:
                 tiles = self._arrived(current)
                 if following:
                     self._started(following)
-                self._compute(current, tiles, between_ops)
+                self._compute(current, tiles)
                 current = following or current
             self._finish()
         finally:
@@ -82,11 +89,9 @@ class LoopRunner:
         return work
 
     def _arrived(self, work: Round) -> dict[Piece, Tensor | None]:
-        return {piece: self._waits.pop(piece)() for piece in work.reads}  # type: ignore[misc]
+        return {piece: self._waits.pop(piece)() for piece in work.reads}
 
-    def _compute(
-        self, work: Round, tiles: dict[Piece, Tensor | None], between_ops: Callable[[], None]
-    ) -> None:
+    def _compute(self, work: Round, tiles: dict[Piece, Tensor | None]) -> None:
         users = Counter(used[0] for call in work.calls for used in call.inputs if used)
         gates = {
             used[0]
@@ -98,29 +103,28 @@ class LoopRunner:
         zero = {p for p in tiles if tiles[p] is None or (p in gates and _is_zero(tiles[p]))}
         idle = self._idle(work.calls, zero)
         for number, call in enumerate(work.calls):
-            between_ops()
-            wait = self._waits.pop(id(call), None)
-            if number in idle:
-                results: Tiles = [None] * len(call.outputs)
-                self.skipped += 1
-            else:
-                routine = self._routines[call.op]
-                results = (
-                    wait() if wait else routine.compute(call.tile, self._operands(call, tiles))
-                )  # type: ignore[assignment]
-                if not self._access[call.op].gates and not gates.isdisjoint(call.outputs):
-                    pairs = zip(call.outputs, results, strict=True)
-                    if found := {p for p, tile in pairs if p in gates and _is_zero(tile)}:
-                        zero |= found
-                        idle = self._idle(work.calls, zero)
+            results = [None] * len(call.outputs) if number in idle else self._results(call, tiles)
+            made = dict(zip(call.outputs, results, strict=True))
+            # What a gated op makes from tiles that are not zero is hardly ever zero.
+            is_telling = number not in idle and not self._access[call.op].gates
+            if is_telling and (found := {p for p in gates.intersection(made) if _is_zero(made[p])}):
+                zero |= found
+                idle = self._idle(work.calls, zero)
             if call.owned is not None:
                 self._deliver(call, results)
-            tiles.update((p, t) for p, t in zip(call.outputs, results, strict=True) if users[p])
-            del results
+            tiles.update((piece, tile) for piece, tile in made.items() if users[piece])
+            del results, made
             for piece, _ in filter(None, call.inputs):
                 users[piece] -= 1
                 if not users[piece]:
                     del tiles[piece]
+        for call in work.calls:  # a read that was started, and then not needed
+            self._waits.pop(id(call), tuple)()
+
+    def _results(self, call: Call, tiles: dict[Piece, Tensor | None]) -> Tiles:
+        wait, operands = self._waits.pop(id(call), None), self._operands(call, tiles)
+        with self._around(call):
+            return wait() if wait else self._routines[call.op].compute(call.tile, operands)
 
     def _idle(self, calls: list[Call], zero: set[Piece]) -> set[int]:
         """The calls whose results are zero, and those that only such calls ask for."""

@@ -29,10 +29,15 @@ class Machine:
         if self.supposed_disk:
             tiers[-1] = replace(tiers[-1], capacity=self.supposed_disk)
         usable = (replace(tier, capacity=max(0, tier.capacity - buffers * BLOCK)) for tier in tiers)
-        if self.device.type == "cuda":
-            return Device(3e13, 1e12, 1e-5, tuple(usable))
         threads = torch.get_num_threads()
-        return Device(5e10 * threads, min(5e9 * threads, 1e11), 5e-5, tuple(usable))
+        of_cpu = 5e10 * threads, min(5e9 * threads, 1e11), 5e-5
+        speeds = (3e13, 1e12, 1e-5) if self.device.type == "cuda" else of_cpu
+        return Device(*speeds, tuple(usable), most_elements=self.most_elements)
+
+    @property
+    def most_elements(self) -> int:
+        """Several CUDA kernels index with 32 bits, and past that they fail or return zeros."""
+        return 2 ** (31 if self.device.type == "cuda" else 63) - 1
 
     def clock(self) -> float:
         """The time, once the device has caught up."""

@@ -11,6 +11,7 @@ from snugfit.units import KiB
 
 class Meter(ABC):
     sees_workspace = True  # whether `peak_of_op` includes memory that an op has freed again
+    is_exact = False  # whether `peak_of_op` is the peak itself, and not a bound
     margin_share = 1 / 32  # of a budget, for alignment, fragmentation and staging buffers
     least_margin = 16 * KiB  # on top of that, for scalars and for rounding small blocks up
 
@@ -41,6 +42,7 @@ class Meter(ABC):
 
 
 class ArenaMeter(Meter):
+    is_exact = True
     _users: ClassVar["weakref.WeakSet[ArenaMeter]"] = weakref.WeakSet()
 
     def __init__(self, library: ctypes.CDLL) -> None:

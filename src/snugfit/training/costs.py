@@ -1,17 +1,22 @@
 """Learns what ops cost from their first runs, which the plan has to make anyway."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 from snugfit.capture.program import Measurement
+from snugfit.capture.tile_kernel import TileKernel
 from snugfit.cost import Device
 from snugfit.graph import Graph
+from snugfit.graph.access import Tile, extents
 from snugfit.runtime.machine import Machine
 from snugfit.units import MiB
 
 _REMEMBERED = 16384  # kinds of call
 _TELLING = 4 * MiB  # in an op that moves less, fixed overheads would pass for a share of its size
+_NOTABLE = MiB  # a smaller error in the workspace of a tile is not worth a new plan
 
 
 class Work(NamedTuple):
@@ -33,6 +38,8 @@ class Costs:
         self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._excess: dict[str, float] = {}  # by op name: workspace over its estimate / traffic
         self._began = 0.0
+        self._tiles_seen: set[int] = set()
+        self._too_low: dict[int, int] = {}  # key: the workspace that its tiles point to
 
     def wants(self, key: int) -> bool:
         return key not in self.measured or self._due_after.get(key, self.step) < self.step
@@ -52,17 +59,45 @@ class Costs:
             workspace = None if workspace is None else max(workspace, first.workspace or 0)
         else:
             self._due_after[work.key] = self.step
-        self.measured[work.key] = Measurement(seconds, workspace)
-        if len(self.measured) > _REMEMBERED:
-            oldest = next(iter(self.measured))
-            del self.measured[oldest]
-            self._due_after.pop(oldest, None)
+        self._remember(work.key, Measurement(seconds, workspace))
         if workspace is not None and work.traffic >= _TELLING:
             excess = (workspace - work.workspace) / work.traffic
             self._excess[work.name] = max(self._excess.get(work.name, 0.0), excess)
         totals = self._totals[work.name]
         totals[0] += seconds
         totals[1] += self._roofline(work.flops, work.traffic)
+
+    @contextmanager
+    def watching(self, kernel: TileKernel, tile: Tile, workspace: int) -> Iterator[None]:
+        """Notes it if a tile takes more than its share of the whole op's `workspace`."""
+        meter, access, key = self._machine.meter, kernel.access, kernel.prediction.key
+        if not meter.is_exact or (seen := hash((key, extents(tile.box)))) in self._tiles_seen:
+            yield
+            return
+        self._tiles_seen.add(seen)
+        meter.watch_op()
+        yield
+        excess = meter.peak_of_op() - access.made(tile) - access.scratch(tile, workspace)
+        if excess > _NOTABLE:
+            workspace += int(excess / access.share(tile))
+            self._too_low[key] = max(workspace, self._too_low.get(key, 0))
+
+    def correct_tiles(self) -> bool:
+        """Applies the notes of this step, if there are any. That costs a new plan."""
+        for key, workspace in self._too_low.items():
+            self._remember(key, Measurement(0.0, workspace))
+        return bool(self._too_low)
+
+    def end_step(self) -> None:
+        self.step += 1
+        self._tiles_seen, self._too_low = set(), {}
+
+    def _remember(self, key: int, measurement: Measurement) -> None:
+        self.measured[key] = measurement
+        if len(self.measured) > _REMEMBERED:
+            oldest = next(iter(self.measured))
+            del self.measured[oldest]
+            self._due_after.pop(oldest, None)
 
     def doubts(self, graph: Graph) -> dict[int, int]:
         """For ops that have not been measured, the bytes by which their estimates may be short."""

@@ -1,8 +1,10 @@
 """Plans what is on the tape, and runs that plan as far as it is asked to."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from itertools import zip_longest
 
 from snugfit.capture import interrupts, settings
@@ -10,10 +12,12 @@ from snugfit.capture.dataflow import TiledProgram
 from snugfit.capture.kernel import Kernel, changed_in_place
 from snugfit.capture.program import Outlook, Program, Standing, build
 from snugfit.capture.tape import Demand, Tape
+from snugfit.capture.tile_kernel import TileKernel
 from snugfit.cost import Device
 from snugfit.errors import BudgetError
 from snugfit.graph import Phase
 from snugfit.graph.lifetimes import plain_peak
+from snugfit.graph.loops import Call
 from snugfit.planner import Plan, with_headroom
 from snugfit.planner.tiling import Tiling
 from snugfit.runtime.executor import Executor
@@ -262,17 +266,17 @@ class Driver:
             return
         assert self._tiling
         tally, op = self.gauge.tally, self._tiling[1].plan.graph.ops[index]
-        tally.tiles, tally.ops_recomputed = (
-            max(tally.tiles, op.tiles),
-            tally.ops_recomputed + op.replays,
-        )
-        tally.bytes_offloaded += run_loop(
-            *self._tiling, index, self.machine.backings, self._between_ops
-        )
+        tally.tiles = max(tally.tiles, op.tiles)
+        tally.ops_recomputed += op.replays
+        around = partial(self._around_tile, self._tiling[0])
+        tally.bytes_offloaded += run_loop(*self._tiling, index, self.machine.backings, around)
 
-    def _between_ops(self) -> None:
+    def _around_tile(self, tiled: TiledProgram, call: Call) -> AbstractContextManager[None]:
         interrupts.deliver()
         self.machine.meter.before_op(0)
+        kernel = tiled.program.kernels[call.op]
+        assert isinstance(kernel, TileKernel)
+        return self.costs.watching(kernel, call.tile, tiled.flow.graph.ops[call.op].workspace)
 
     def _run(self, kernel: Kernel) -> None:
         prediction = kernel.prediction
@@ -286,6 +290,14 @@ class Driver:
         results += sum(change.old.nbytes for change in kernel.changes if change.snapshot)
         estimates = prediction.flops, prediction.traffic, prediction.workspace
         self.costs.end(Work(prediction.key, kernel.operator.name, *estimates), results)
+
+    def learn_from_excess(self) -> None:
+        """If this step was tiled and went over, the next one is planned with more care."""
+        self.gauge.close()
+        tally, planning = self.gauge.tally, self.planning
+        is_over = planning.limit is not None and tally.measured_peak > planning.limit
+        if is_over and tally.tiles > 1 and not self.costs.correct_tiles():
+            self.tiler.shortfall += tally.measured_peak - planning.capacity
 
     def stop(self) -> None:
         if self.executor:

@@ -287,6 +287,7 @@ class Session:
 
     def _end_step(self, trained: bool = False) -> None:
         planning, calls = self._driver.planning, self._recorded
+        self._driver.learn_from_excess()
         budget, tally = planning.budget, self._discard_step()
         if planning.limit is None:
             budget = max(budget, tally.measured_peak)
@@ -294,8 +295,6 @@ class Session:
             self.report = tally.report(budget)
         if tally.measured_peak > budget:
             self._experience.forget()
-            if tally.tiles > 1:
-                self._driver.tiler.shortfall += tally.measured_peak - planning.capacity
             warn_of_excess(tally.measured_peak, budget)
         elif not (tally.bytes_offloaded or tally.ops_recomputed or tally.tiles > 1):
             peak = max(tally.plain_peak, tally.measured_peak)
@@ -314,7 +313,7 @@ class Session:
         finally:
             self._busy = was_busy
         self._recorded = []
-        driver.costs.step += 1
+        driver.costs.end_step()
         driver.planning.end_step()
         driver.progress.stop()
         tally = driver.gauge.end_step()

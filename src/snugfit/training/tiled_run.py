@@ -1,6 +1,6 @@
 """Joins a loop of a plan to the kernels and the values that it stands for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from snugfit.capture.dataflow import TiledProgram
@@ -10,7 +10,7 @@ from snugfit.graph.loops import Loop
 from snugfit.planner.tiling import Tiling
 from snugfit.runtime.blocks import Blocks
 from snugfit.runtime.edges import Dense, Edge
-from snugfit.runtime.loops import LoopRunner
+from snugfit.runtime.loops import Around, LoopRunner
 from snugfit.runtime.transfers import Backing
 
 
@@ -19,7 +19,7 @@ def run_loop(
     tiling: Tiling,
     index: int,
     backings: Mapping[str, Backing],
-    between_ops: Callable[[], None],
+    around: Around,
 ) -> int:
     """Returns the bytes that it wrote to slower tiers."""
     graph, loop, values = tiling.plan.graph, tiling.items[index], tiled.program.activations
@@ -30,11 +30,11 @@ def run_loop(
         layout, tier = values[buffer].layout, graph.buffers[buffer].tier
         kind = tuple(layout.shape), layout.dtype, layout.device
         if tier:
-            edges[buffer] = Blocks(tier, backings[tier], *kind)
+            edges[buffer] = Blocks(tier, backings[tier], *kind, tiling.reads.get(buffer))
         else:
             edges[buffer] = Dense(*kind, layout.stride if buffer in tiling.needed_whole else None)
     routines: Any = tiled.program.kernels
-    LoopRunner(tiled.flow, loop, routines, edges).run(between_ops)
+    LoopRunner(tiled.flow, loop, routines, edges, around).run()
     return sum(_keep(values[buffer], edges[buffer]) for buffer in op.writes)
 
 

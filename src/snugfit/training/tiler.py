@@ -26,7 +26,7 @@ class Tiler:
     def __init__(self, tape: Tape, planning: Planning) -> None:
         self._tape, self._planning = tape, planning
         self._tilings: OrderedDict[object, Tiling | None] = OrderedDict()
-        self.shortfall = 0  # by this much, the estimates of loops have proved too low
+        self.shortfall = 0  # by this much, steps have gone over for no reason that a tile showed
 
     def program(
         self, outlook: Outlook, standing: Standing, measured: Mapping[int, Measurement]

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from snugfit.capture.convolution import Geometry
 from snugfit.capture.rules.boxes import channels_last, each, empty_channels_last, refit
 from snugfit.capture.rules.lowering import FIRST, Lowering
+from snugfit.capture.rules.slices import gradient_of, windows_of
 from snugfit.capture.rules.table import rule
 from snugfit.capture.tile_kernel import exact
 from snugfit.capture.values import Ref, Value
@@ -47,7 +48,7 @@ class _Convolution:
     def windows(self, result: Value, image: Ref, bias: Ref | None) -> None:
         def compute(tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
             part, padding = self._padded(part, tile.boxes[0], tile.box)
-            return torch.convolution(part, weight, bias, *self._geometry(padding))
+            return windows_of(part, weight, bias, self._geometry(padding), extents(tile.box))
 
         self._add(compute, result, result, [(image, self._image_spans()), *self._weights(bias)])
 
@@ -58,7 +59,7 @@ class _Convolution:
                 ranges, padding = zip(*(_least_image(*pair) for pair in pairs), strict=True)
                 have = (*tile.box[:2], *ranges)
                 blank = empty_channels_last(part, extents(have))
-                made = self._backward(channels_last(part), blank, weight, padding, 0)
+                made = gradient_of(0, channels_last(part), blank, weight, self._geometry(padding))
                 made = refit(made, have, tile.box)
             else:  # between the windows of a long stride
                 made = empty_channels_last(part, extents(tile.box)).zero_()
@@ -73,7 +74,7 @@ class _Convolution:
         def compute(tile: Tile, part: Tensor, gradient: Tensor) -> Tensor:
             part, padding = self._padded(part, tile.boxes[0], tile.box)
             blank = empty_channels_last(part, result.layout.shape)
-            return self._backward(channels_last(gradient), part, blank, padding, 1)
+            return gradient_of(1, channels_last(gradient), part, blank, self._geometry(padding))
 
         operands: Any = [(image, self._image_spans()), (windows, self._pointwise)]
         self._cut.tile(
@@ -120,22 +121,9 @@ class _Convolution:
             paddings.append(padding)
         return channels_last(refit(part, have, (*want,))), paddings
 
-    def _geometry(self, padding: Sequence[int]) -> tuple[Any, ...]:
-        return (
-            self._stride,
-            padding,
-            self._dilation,
-            False,
-            [0] * len(padding),
-            self._cut.args.groups,
-        )
-
-    def _backward(
-        self, windows: Tensor, image: Tensor, weight: Tensor, padding: Sequence[int], which: int
-    ) -> Tensor:
-        arguments = (windows, image, weight, None, *self._geometry(padding))
-        mask = [at == which for at in range(3)]
-        return torch.ops.aten.convolution_backward.default(*arguments, mask)[which]  # type: ignore[no-any-return]
+    def _geometry(self, padding: Sequence[int]) -> Geometry:
+        groups = self._cut.args.groups
+        return Geometry(self._stride, padding, self._dilation, False, [0] * len(padding), groups)
 
 
 def _least_image(axis: _Axis, wanted: Range, windows: Range) -> tuple[Range, int]:

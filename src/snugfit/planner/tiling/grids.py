@@ -78,8 +78,10 @@ class Gridder:
         read = sum(nbytes for buffer, nbytes in found.read.items() if self.may_stream(buffer))
         written = sum(study.size[buffer] for sink in loop.sinks for buffer in sink.buffers)
         price = found.seconds + read * study.read_price + written * study.write_price
-        penalty = price * (max(1.0, found.workspace / room) ** 3 - 1)
-        return Priced(loop, price + penalty, penalty, found.workspace)
+        # A tile that is too wide for the device's kernels is shrunk like one that is too large.
+        workspace = max(found.workspace, 2 * room * found.widest // study.device.most_elements)
+        penalty = price * (max(1.0, workspace / room) ** 3 - 1)
+        return Priced(loop, price + penalty, penalty, workspace)
 
     def _directions(self, ops: Set[int], sinks: Mapping[int, object]) -> list[_Direction]:
         """Those that cut most of the group's bytes, outermost first."""

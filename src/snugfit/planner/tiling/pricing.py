@@ -1,11 +1,10 @@
 """What a loop costs in time and memory, from a dry run of a few of its tiles."""
 
 from collections import Counter
-from collections.abc import Callable
-from math import prod
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from snugfit.graph.access import volume
+from snugfit.graph.access import Dataflow, Shape, extents, volume
 from snugfit.graph.loops import Call, Loop, Piece, round_of
 from snugfit.planner.tiling.study import Study
 
@@ -17,14 +16,14 @@ class Estimate(NamedTuple):
     workspace: int
     read: dict[int, int]  # by buffer, the bytes that all tiles together read
     calls: int  # how many were looked at
+    widest: int  # the most elements in a tensor that a kernel sees
 
 
 def estimate(
     study: Study, loop: Loop, is_streamed: Callable[[int], bool], thorough: bool = False
 ) -> Estimate:
     """By default, from one tile in the middle, which has a halo on every side."""
-    uncut = {d for d in range(len(loop.grid)) for s in loop.sinks if _lacks(s.cuts, d)}
-    middle = tuple(0 if d in uncut else n // 2 for d, n in enumerate(loop.grid))
+    middle = _middle(loop)
     found = _of_tile(study, loop, middle, is_streamed)
     if not thorough:
         return found
@@ -39,8 +38,20 @@ _SPOTS: list[Callable[[int], int]] = [
 ]
 
 
-def _lacks(cuts: tuple[tuple[int, int, int], ...], dimension: int) -> bool:
-    return all(cut[1] != dimension for cut in cuts)
+def narrowest_reads(flow: Dataflow, loops: Iterable[Loop]) -> dict[int, Shape]:
+    """By buffer, the least extents of the boxes that loops typically read."""
+    found: dict[int, Shape] = {}
+    for loop in loops:
+        reads = sorted(round_of(flow, loop, _middle(loop)).reads, key=lambda r: volume(r.box))
+        for buffer, box in dict(reads).items():  # the largest of each
+            found[buffer] = tuple(map(min, extents(box), found.get(buffer, extents(box))))
+    return found
+
+
+def _middle(loop: Loop) -> tuple[int, ...]:
+    """A sink that is not cut along a dimension of the grid is made in its first tiles."""
+    cut = [{cut.dimension for cut in sink.cuts} for sink in loop.sinks]
+    return tuple(n // 2 * all(d in some for some in cut) for d, n in enumerate(loop.grid))
 
 
 def _of_tile(
@@ -76,19 +87,20 @@ def _of_tile(
         for piece in (*call.outputs, *(used[0] for used in call.inputs if used)):
             if last_use.get(piece, number) == number:
                 live -= held.pop(piece, 0)
-    return Estimate(seconds * tiles, peak + in_flight, read, len(calls))
+    boxes = (box for call in calls for box in (*call.tile.boxes, *(p.box for p in call.outputs)))
+    widest = max(map(volume, boxes), default=0)
+    return Estimate(seconds * tiles, peak + in_flight, read, len(calls), widest)
 
 
 def _of_call(study: Study, call: Call, made: int, merges: bool) -> tuple[float, int]:
     """Its seconds, and its workspace."""
     access, op = study.flow.access[call.op], study.ops[call.op]
     assert access
-    share = volume(call.tile.box) / prod(access.domain)
-    scratch = int(op.workspace * share) + access.overhead + made * (access.copies and not merges)
+    scratch = access.scratch(call.tile, op.workspace)
     traffic = made * (3 if merges else 1) + access.overhead
     for operand, box, used in zip(access.operands, call.tile.boxes, call.inputs, strict=True):
         nbytes = volume(used[1] if used else box) * operand.itemsize
         traffic += nbytes
-        scratch += nbytes * (access.copies and any(operand.spans))
         scratch += nbytes * any(len(strand.axes) > 1 for strand in operand.view or ())
-    return _PYTHON + study.device.roofline(int(op.flops * share), traffic), scratch
+    flops = int(op.flops * access.share(call.tile))
+    return _PYTHON + study.device.roofline(flops, traffic), scratch

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from snugfit.cost import Device, Tier
 from snugfit.graph import Graph, Phase
-from snugfit.graph.access import Dataflow
+from snugfit.graph.access import Dataflow, Shape
 from snugfit.graph.loops import Loop
 from snugfit.planner.plan import Plan
 from snugfit.planner.search import least_plan, plan_within
@@ -15,6 +15,7 @@ from snugfit.planner.tiling.grids import Gridder
 from snugfit.planner.tiling.grouping import Grouping
 from snugfit.planner.tiling.keeping import Keeping, Thrift
 from snugfit.planner.tiling.placing import Placing
+from snugfit.planner.tiling.pricing import narrowest_reads
 from snugfit.planner.tiling.study import Study
 
 _METHODS = ("offload",)  # what is recomputed has been chosen, tile by tile
@@ -28,6 +29,7 @@ class Tiling(NamedTuple):
     plan: Plan
     items: tuple[Loop | int, ...]  # for each op of the plan: a loop, or an op of the dataflow
     needed_whole: frozenset[int]  # buffers that must be laid out as the dataflow says
+    reads: dict[int, Shape]  # by buffer, the narrowest box that it should be quick to read
 
 
 def tile_within(
@@ -98,7 +100,7 @@ class _Search:
                         plans.append(plan)
                 found |= bool(plans)
                 best = min(plans, key=self.price, default=None)
-                yield best and Tiling(best, tuple(items), study.needed_whole)
+                yield best and self._tiling(best, items)
             if found and grouping.most_held * _ROOMY < self._outside:
                 return
 
@@ -110,12 +112,16 @@ class _Search:
             if graph := Placing(study, items, grouping.recipes).graph(0, 0):
                 plan = least_plan(graph, study.device, _METHODS, effort=0)
                 if best is None or plan.planned_peak < best.plan.planned_peak:
-                    best = Tiling(plan, tuple(items), study.needed_whole)
+                    best = self._tiling(plan, items)
                 if study.tiers:
                     break
             if best and self.spent > 2 * _PATIENCE:
                 break
         return best
+
+    def _tiling(self, plan: Plan, items: list[Loop | int]) -> Tiling:
+        study, loops = self._study, (item for item in items if isinstance(item, Loop))
+        return Tiling(plan, tuple(items), study.needed_whole, narrowest_reads(study.flow, loops))
 
     def _groupings(self, storable: int, room: float) -> Iterator[Grouping]:
         """From the fastest to the one that stores least."""
