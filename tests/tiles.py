@@ -22,7 +22,7 @@ MOST_TILES = 12
 
 
 @contextmanager
-def random_tiles(seed):
+def random_tiles(seed, in_memory=True):
     """Replaces each choice of the planner by a random one. No choice may change a result."""
     rng = random.Random(seed)
     place, attempts = Placing.graph, Driver._attempts
@@ -46,7 +46,7 @@ def random_tiles(seed):
         return frozenset(op for op in sorted(self._optional) if op < done or rng.random() < share)
 
     def graph(self, budget, visiting):
-        return place(self, *rng.choice([(0, 0), (budget, 0)]))  # on disk, or in memory
+        return place(self, *rng.choice([(0, 0), (budget * in_memory, 0)]))  # on disk, or in memory
 
     def only_if_nothing_is_large(self, outlook, must_run):
         return () if self._tiled(outlook) else attempts(self, outlook, must_run)
@@ -84,18 +84,8 @@ def assert_close(got, want, tolerance=1e-9):
         for mine, theirs in zip(got, want, strict=True):
             assert_close(mine, theirs, tolerance)
     elif isinstance(want, torch.Tensor):
-        scale = max(
-            [
-                1,
-                *want.detach()
-                .double()
-                .nan_to_num(0, 0, 0)
-                .abs()
-                .flatten()
-                .topk(min(1, want.numel()))[0]
-                .tolist(),
-            ]
-        )
+        sizes = want.detach().double().nan_to_num(0, 0, 0).abs()
+        scale = max(1, sizes.max().item()) if sizes.numel() else 1
         torch.testing.assert_close(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
     else:
         assert got == want
@@ -121,8 +111,8 @@ def close_when_fitted(program, budget, tolerance=1e-9, **options):
     return report
 
 
-def close_when_tiled(program, seed=0, **options):
-    with float64(), random_tiles(seed):
+def close_when_tiled(program, seed=0, in_memory=True, **options):
+    with float64(), random_tiles(seed, in_memory):
         report = close_when_fitted(program, "256MiB", **options)
     assert report.tiles > 1
     return report

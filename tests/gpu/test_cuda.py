@@ -12,14 +12,6 @@ pytestmark = pytest.mark.gpu
 TIERS = {**WAYS, "disk": {"host_budget": 0}, "host and disk": {"host_budget": "100MiB"}}
 
 
-@pytest.fixture(autouse=True)
-def deterministic_cuda(pytestconfig):
-    if not torch.cuda.is_available():
-        (pytest.fail if pytestconfig.getoption("require_gpu") else pytest.skip)("no CUDA device")
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        yield
-
-
 def wide():
     return stack(nn.LayerNorm(512), nn.Dropout(0.1), depth=16, width=512).cuda()
 

@@ -8,12 +8,16 @@ from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import pytest
+import torch
+from tiles import close_when_tiled
 from torch import nn
 from twins import batch, same_when_fitted, stack, train
 
 from snugfit.graph import Free
 from snugfit.runtime import executor
+from snugfit.runtime.blocks import Blocks
 from snugfit.runtime.disk import Disk
+from snugfit.runtime.loops import LoopRunner
 from snugfit.runtime.machine import Machine
 from snugfit.runtime.meters import cpu_meter
 from snugfit.runtime.pinned import PinnedHost
@@ -79,8 +83,9 @@ def streams(request, monkeypatch, tmp_path):
 
     def poisoning_step(self):
         now = self.plan.steps[self.cursor]
-        if isinstance(now, Free) and now.buffer in self._cells:
-            as_bytes(self._cells[now.buffer].storage).fill_(POISON)
+        cell = self._cells.get(now.buffer) if isinstance(now, Free) else None
+        if cell and cell.storage is not None:
+            as_bytes(cell.storage).fill_(POISON)
         streams.tick()
         step(self)
 
@@ -100,9 +105,23 @@ def program(fit):
 def test_results_hold_in_any_order_that_the_plan_allows(streams, budget, methods):
     same_when_fitted(program, budget, methods=methods)
     assert streams.used >= {"to host", "from host"}
-    assert not methods or streams.used >= {"to disk", "from disk"}
+    assert "recompute" in methods or streams.used >= {"to disk", "from disk"}
     assert not any(streams.queues.values())
     assert streams.pinned == 0
+
+
+def test_tiles_hold_in_any_order_too(streams, monkeypatch):
+    def convolving(fit):
+        layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.Tanh()
+        model = fit(nn.Sequential(*layers, nn.Conv2d(4, 4, 3), nn.AdaptiveAvgPool2d(1)))
+        return train(model, torch.randn(1, 3, 190, 170))
+
+    results = LoopRunner._results
+    monkeypatch.setattr(LoopRunner, "_results", lambda *args: streams.tick() or results(*args))
+    monkeypatch.setattr(Blocks, "_empty", lambda self, *shape: torch.full(shape, torch.nan))
+    close_when_tiled(convolving, seed=streams.random.randrange(99), in_memory=False)
+    assert streams.used == {"to host", "from host", "to disk", "from disk"}
+    assert not any(streams.queues.values())
 
 
 @pytest.mark.filterwarnings("ignore::snugfit.BudgetWarning")

@@ -11,7 +11,9 @@ from twins import Net, assert_same, state_of
 
 import snugfit
 from snugfit.capture.rules import RULES
+from snugfit.capture.tile_kernel import TileKernel
 from snugfit.planner import from_json, to_json
+from snugfit.runtime.machine import Machine
 from snugfit.units import GiB, MiB
 
 
@@ -42,6 +44,34 @@ def test_a_layer_larger_than_the_budget_is_tiled_and_only_then():
     assert close_when_fitted(program, "256MiB", tolerance=0).tiles == 1
     with pytest.raises(snugfit.BudgetError, match="add 'tile' to methods"):
         close_when_fitted(program, "12MiB", methods=["offload", "recompute"])
+
+
+def test_no_kernel_sees_more_elements_than_the_device_can_index(monkeypatch):
+    seen, compute = [], TileKernel.compute
+
+    def watched(self, tile, operands):
+        results = compute(self, tile, operands)
+        seen.extend(tensor.numel() for tensor in (*operands, *results))
+        return results
+
+    monkeypatch.setattr(TileKernel, "compute", watched)
+    monkeypatch.setattr(Machine, "most_elements", 2**19)  # a quarter of a layer's result
+    assert close_when_fitted(lambda fit: step(fit(classifier().double())), "1GiB").tiles > 4
+    assert max(seen) <= 2**19
+
+
+def test_a_tile_that_takes_more_than_its_estimate_corrects_it(monkeypatch):
+    def wasteful(*args, real=torch.convolution):
+        return real(*args), torch.empty(24 * args[0].numel()).fill_(0)
+
+    model = snugfit.fit(classifier(), "24MiB")
+    monkeypatch.setattr(torch, "convolution", lambda *args: wasteful(*args)[0])
+    with pytest.warns(snugfit.BudgetWarning):
+        step(model, 1024)
+    step(model, 1024)
+    report = snugfit.report(model)
+    snugfit.release(model)
+    assert report.measured_peak <= report.planned_peak <= report.budget
 
 
 def test_with_less_disk_it_recomputes_more():

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from tiles import assert_close, close_when_tiled, float64, random_tiles
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from twins import Net, state_of, train
 
@@ -229,6 +230,20 @@ def test_a_second_order_pass_is_refused():
         with pytest.raises(NotImplementedError, match="create_graph"):
             torch.autograd.grad(model(image()).var(), model[0].weight, create_graph=True)
         snugfit.release(model)
+
+
+def test_a_step_lets_go_of_its_input_with_no_help_from_the_collector():
+    with float64(), random_tiles(0):
+        model, x = snugfit.fit(convnet(), "256MiB"), image()
+        storage = StorageWeakRef(x.untyped_storage())
+        gc.disable()
+        try:
+            train(model, x)
+            del x
+            assert storage.expired()
+        finally:
+            gc.enable()
+            snugfit.release(model)
 
 
 def test_autograds_engine_is_put_back():

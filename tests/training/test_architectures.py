@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tiles import close_when_tiled
 from torch import nn
 from twins import WAYS, Net, assert_saved_memory, same_when_fitted, state_of
 
@@ -115,3 +116,16 @@ def test_loss_gradients_and_buffers_are_bit_for_bit(name, way):
         return seen
 
     assert_saved_memory(same_when_fitted(program, **WAYS[way]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_in_random_tiles_they_are_the_same_in_float64(name):
+    def program(fit):
+        model, loss_of = ARCHITECTURES[name]()
+        for module in fit(model.eval()).modules():  # a tiled dropout draws other numbers
+            module.training = isinstance(module, nn.BatchNorm2d)
+        (loss := loss_of(model)).backward()
+        return loss.detach(), state_of(model)
+
+    close_when_tiled(program)

@@ -4,6 +4,7 @@ import gc
 import json
 import threading
 
+import numpy as np
 import pytest
 import torch
 from kernel_counters import in_a_new_process, linux_only, open_files, status
@@ -16,7 +17,7 @@ from snugfit.units import MiB
 pytestmark = linux_only
 
 JOB = """
-    import json, torch, snugfit
+    import json, numpy, torch, snugfit
     from kernel_counters import reset_high_water_mark, status
     from torch import nn
 
@@ -31,16 +32,17 @@ JOB = """
     snugfit.release(toy)
     before = status("VmRSS")
     reset_high_water_mark()
-    net = snugfit.fit(model(), {budget!r}, methods={methods!r})
+    net = snugfit.fit(model(), {budget!r}, **{options!r})
     for _ in range(2):
-        net(torch.randn(4, 24, 256, 256)).sum().backward()
+        net({source}).sum().backward()
     print(json.dumps([status("VmHWM") - before, vars(snugfit.report(net))]))
 """
 LIBRARIES = 24 * MiB  # for code that the larger sizes page in, and for Python's objects
 
 
-def run(budget, methods=None, **environment):
-    done = in_a_new_process(JOB.format(budget=budget, methods=methods), **environment)
+def run(budget, methods=None, source="torch.randn(4, 24, 256, 256)", disk_budget=None, **variables):
+    options = {"methods": methods, "disk_budget": disk_budget}
+    done = in_a_new_process(JOB.format(budget=budget, source=source, options=options), **variables)
     return *json.loads(done.stdout), done.stderr
 
 
@@ -49,6 +51,17 @@ def test_resident_memory_stays_within_the_budget(methods):
     peak, report, stderr = run("200MiB", methods)
     assert peak <= 200 * MiB + LIBRARIES < report["plain_peak"] / 2
     assert report["measured_peak"] == pytest.approx(peak, rel=0.2)
+    assert not stderr
+
+
+@pytest.mark.parametrize(
+    ("side", "disk_budget"), [(704, None), pytest.param(512, 0, marks=pytest.mark.slow)]
+)
+def test_tiles_of_a_mapped_file_stay_within_the_budget(side, disk_budget, tmp_path):
+    np.save(file := tmp_path / "image.npy", np.ones((1, 24, side, side), np.float32))
+    source = f"numpy.load({str(file)!r}, mmap_mode='r')"
+    peak, report, stderr = run("40MiB", source=source, disk_budget=disk_budget)
+    assert peak <= 40 * MiB + LIBRARIES < report["plain_peak"] / 4
     assert not stderr
 
 

@@ -66,6 +66,8 @@ class Convolution(NamedTuple):
             weights *= 1 + min(4, torch.get_num_threads())
         # The larger side is copied when it is computed from the smaller one.
         spread = result.nbytes if transposed else source.nbytes * bool(wanted and max(stride) > 1)
+        if wanted and wanted[1] and source.dtype.itemsize < 4:  # both sides are transposed
+            spread += 2 * (_blocked(source, groups) + _blocked(result, groups))
         if all(t.is_channels_last and not t.is_contiguous for t in (source, result)):
             return weights + spread
         is_image = len(source.shape) == 4 and source.shape[1] <= 3 and groups == 1

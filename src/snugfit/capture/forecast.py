@@ -100,7 +100,7 @@ class _Walk:
             results = self._as_whole(edges, arrived)
         for at, (target, port) in enumerate(edges):
             if target is not None and (results is None or results[at] is not None):
-                self._send(target, port, results and results[at])
+                self._send(target, port, results[at] if results else None)
         return [target for target, _ in edges if target in self._arrived]
 
     def _seed(self, node: Node, port: int, is_planned: bool) -> None:

@@ -1,6 +1,5 @@
 """Inputs that are read, and outputs that are written, box by box."""
 
-import mmap
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.capture import engine, settings
+from snugfit.capture import engine, mapped, settings
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.operators import Operator, Treatment
 from snugfit.capture.prediction import Fresh, Prediction
@@ -68,12 +67,12 @@ def _record(
     made: Any = [Fresh(layout, layout.nbytes)]
     prediction = Prediction(hash((name, layout, nbytes)), made, None, 0, nbytes, nbytes)
     operator = Operator(name, Treatment.KERNEL, (), False, replayable, False)
-    tape.kernels.append(
-        Kernel(
-            *(op, operator, prediction, refs, {}, [ref.value for ref in refs], Site()),
-            *(settings.current(), replayable, None, engine.next_sequence() - 1, [value]),
-        )
+    kernel = Kernel(
+        *(op, operator, prediction, refs, {}, [ref.value for ref in refs], Site()),
+        *(settings.current(), replayable, None, engine.next_sequence() - 1),
+        results=[value],
     )
+    tape.kernels.append(kernel)
     return tape.placeholder(value)
 
 
@@ -88,7 +87,8 @@ class _Reader:
         shape = self.layout.shape
         results = [(cut.result, range(len(shape)))]
         # The source's own array, for this tile and for the next.
-        cut.tile(self, shape, [], results, workspace=2 * self.layout.nbytes)
+        workspace, pages = 2 * self.layout.nbytes, mapped.most_resident(self._source)
+        cut.tile(self, shape, [], results, workspace=workspace, overhead=pages)
 
     def __call__(self, tile: Tile | None = None) -> Tensor:
         return self._tensor(self._read(tile.box if tile else whole(self.layout.shape)))
@@ -107,9 +107,9 @@ class _Reader:
         try:
             part = source.read(slices) if hasattr(source, "read") else source[slices]
             if not isinstance(part, Tensor):
-                part = np.asarray(part)
-                part = torch.from_numpy(np.array(part, part.dtype.newbyteorder("="), order="C"))
-            _unmap(source)
+                part = np.asanyarray(part)
+                mapped.copy(own := np.empty(part.shape, part.dtype.newbyteorder("=")), part)
+                part = torch.from_numpy(own)
         except Exception as error:
             raise SourceError(f"{asked} failed: {error!r}") from error
         if part.shape != extents(box) or part.dtype != self.layout.dtype:
@@ -133,19 +133,21 @@ class Writer:
     def _lower(self, cut: Lowering) -> None:
         (ref,) = cut.kernel.args
         shape = ref.layout.shape
-        operands, results = [(ref, range(len(shape)))], [(cut.result, [])]
-        cut.tile(
-            self._write, shape, operands, results, workspace=4 * prod(shape) + ref.layout.nbytes
-        )
+        operands, workspace = [(ref, range(len(shape)))], 4 * prod(shape) + ref.layout.nbytes
+        results, pages = [(cut.result, range(0))], mapped.most_resident(self._array)
+        cut.tile(self._write, shape, operands, results, workspace=workspace, overhead=pages)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return self._write(Tile(whole(tensor.shape), ()), tensor)
 
     def _write(self, tile: Tile, part: Tensor) -> Tensor:
         plain = part.float() if part.dtype is torch.bfloat16 else part  # numpy has no such type
+        box = tuple(slice(*extent) for extent in tile.box)
         try:
-            self._array[tuple(slice(*extent) for extent in tile.box)] = plain.numpy(force=True)
-            _unmap(self._array)
+            if mapped.is_mapped(self._array):
+                mapped.copy(self._array[*box, ...], plain.numpy(force=True))
+            else:
+                self._array[box] = plain.numpy(force=True)
         except Exception as error:
             name = type(self._array).__name__
             raise SourceError(
@@ -156,10 +158,3 @@ class Writer:
 
 def _text(box: Box) -> str:
     return ", ".join(f"{start}:{stop}" for start, stop in box)
-
-
-def _unmap(array: Any) -> None:
-    """Pages of a mapped file count as the process's memory until it lets go of them."""
-    is_shared = isinstance(array, np.memmap) and array.mode != "c"
-    if is_shared and array._mmap is not None and hasattr(mmap, "MADV_DONTNEED"):
-        array._mmap.madvise(mmap.MADV_DONTNEED)

@@ -61,8 +61,11 @@ class _Proxy:
 
 def _reachable(roots: Sequence[Any]) -> tuple[set[Takeover], list[Tensor]]:
     with torch._C.DisableTorchFunction():
-        stack = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen, takeovers, found = {None}, set(), []
+        stack: list[Any] = [
+            root.grad_fn if isinstance(root, Tensor) else root.node for root in roots
+        ]
+    seen: set[Any] = {None}
+    takeovers, found = set(), []
     while stack:
         if (node := stack.pop()) not in seen:
             seen.add(node)

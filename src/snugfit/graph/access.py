@@ -138,6 +138,10 @@ class Access(NamedTuple):
     def reduced(self) -> set[int]:
         return {a for a in self.cuttable if any(a not in result.axes for result in self.results)}
 
+    @property
+    def tensors(self) -> list[Operand | Result]:
+        return [*self.operands, *self.results]
+
     def share(self, tile: Tile) -> float:
         return volume(tile.box) / prod(self.domain)
 

@@ -79,8 +79,8 @@ def _proved(plan: Plan, budget: int, device: Device) -> Plan:
     held: Counter[str] = Counter()
     for buffer, name in plan.graph.stored:
         held[name] += plan.graph.buffers[buffer].nbytes
-    for buffer in map(plan.graph.buffers.__getitem__, plan.graph.resident):
-        held[buffer.tier or ""] += buffer.streamed
+    for present in map(plan.graph.buffers.__getitem__, plan.graph.resident):
+        held[present.tier or ""] += present.streamed
     check(plan, budget, {tier.name: max(tier.capacity, held[tier.name]) for tier in device.tiers})
     return plan
 

@@ -138,7 +138,7 @@ class Blocks:
         return dense
 
     def _straight(self, parts: Parts, wanted: Box) -> Callable[[], Tensor] | None:
-        """Reads into the tile itself, in runs that are unbroken on both sides, if those are long."""
+        """Reads into the tile itself, if the runs that are unbroken on both sides are long."""
         pieces, size = [], self._dtype.itemsize
         for copy, part in parts:
             outer = len(wanted) - 1
@@ -173,7 +173,8 @@ class Blocks:
     def _some_stretches(self, parts: Parts, limit: int, wanted: Box) -> Callable[[Tensor], None]:
         """Takes the first of `parts`, and starts to read them. The result puts them in a tile."""
         pieces: list[Piece] = []
-        taken, used, size = [], 0, self._dtype.itemsize
+        taken: list[tuple[Part, int]] = []
+        used, size = 0, self._dtype.itemsize
         while parts:
             copy, part = parts[0]
             first, last = (at * size for at in part.stretch)

@@ -130,7 +130,7 @@ class LoopRunner:
         """The calls whose results are zero, and those that only such calls ask for."""
         if not zero:
             return set()
-        zero, idle, asked = set(zero), set(), set()
+        zero, idle, asked = set(zero), set[int](), set[Piece]()
         for number, call in enumerate(calls):
             for gate in self._access[call.op].gates:
                 if all((used := call.inputs[at]) and used[0] in zero for at in gate):

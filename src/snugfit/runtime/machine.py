@@ -37,7 +37,7 @@ class Machine:
     @property
     def most_elements(self) -> int:
         """Several CUDA kernels index with 32 bits, and past that they fail or return zeros."""
-        return 2 ** (31 if self.device.type == "cuda" else 63) - 1
+        return 2**31 - 1 if self.device.type == "cuda" else 2**63 - 1
 
     def clock(self) -> float:
         """The time, once the device has caught up."""

@@ -83,7 +83,7 @@ class Driver:
         self.tape.prune()
         self._take_census()
         must_run, may_tile = way in (Way.FORCED, Way.FORCED_WHOLE), way not in _UNTILED
-        may_be_whole = way is not Way.TILED and not self.tape.is_tiled
+        may_be_whole = not (way is Way.TILED or self.tape.is_tiled or self._is_too_wide())
         if may_be_whole and not (may_tile and self._tiles_take_less(outlook)):
             for program, plan in self._attempts(outlook, must_run):
                 if plan:
@@ -106,6 +106,9 @@ class Driver:
 
     def _device(self, program: Program) -> Device:
         return self.costs.device(len(program.activations))
+
+    def _is_too_wide(self) -> bool:
+        return self.tiler.must_cut(self.machine.most_elements)
 
     def _tiles_take_less(self, outlook: Outlook) -> bool:
         """With no budget, a step is tiled if that saves enough to be worth its rounding."""
@@ -188,7 +191,7 @@ class Driver:
         programs = [self._build(outlook, measured=measured) for measured in (True, False)]
         graphs = set() if self.tape.is_tiled else {program.graph for program in programs}
         device, tiled = self._device(programs[0]), self._tiled(deferring or outlook)
-        least = tiled and self.tiler.least_of(tiled, self._device(tiled.program))
+        least = self.tiler.least_of(tiled, self._device(tiled.program)) if tiled else None
         return refusal(graphs, least, device, self.planning, unseen)
 
     def advance(self, op: int) -> None:
@@ -216,6 +219,8 @@ class Driver:
         """Runs the waiting kernels in order, if there is room for all that they make."""
         self.stop()
         self.tape.prune()
+        if self._is_too_wide():
+            return False
         pending = self.tape.pending()
         made = {value for kernel in pending for value in kernel.writes}
         wanted = [*demand.reads, *(slot.value for slot in demand.hand_over)]

@@ -10,7 +10,9 @@ from snugfit.errors import BudgetError
 from snugfit.graph import Buffer, Graph, Kind, Op
 from snugfit.planner import Plan, bottleneck, least_plan
 from snugfit.training.planning import Planning
-from snugfit.units import format_bytes
+from snugfit.units import MiB, format_bytes
+
+LARGE = 4 * MiB  # of traffic; a rule would be no help to a smaller op
 
 
 class Tiled(NamedTuple):
@@ -64,7 +66,7 @@ def refusal(
         )
         if bottleneck(loops) in tiled.ruleless or 2 * _own_bytes(loops, largest) > planning.budget:
             message += _no_rule(loops, largest)
-    elif not tiled and "tile" in planning.methods and op.traffic > planning.budget // 4:
+    elif not tiled and "tile" in planning.methods and op.traffic > max(LARGE, planning.budget // 4):
         message += _no_rule(graph, op)
     if unseen:
         message += f"\nThat figure is a lower bound: {unseen}."

@@ -7,13 +7,14 @@ from dataclasses import replace
 from snugfit.capture.dataflow import TiledProgram, build_dataflow
 from snugfit.capture.kernel import changed_in_place
 from snugfit.capture.program import Measurement, Outlook, Standing
+from snugfit.capture.rules import lowered
 from snugfit.capture.tape import Tape
 from snugfit.cost import Device
 from snugfit.planner.tiling import Tiling, least_disk, least_tiling, tile_within
 from snugfit.runtime.disk import typical_disk
 from snugfit.runtime.extents import BLOCK
 from snugfit.training.planning import Planning
-from snugfit.training.refusal import Tiled
+from snugfit.training.refusal import LARGE, Tiled
 from snugfit.units import MiB
 
 GRAIN = MiB  # a tensor of this size is not worth cutting
@@ -37,6 +38,14 @@ class Tiler:
         if tiled and tiled.program.lost:
             raise changed_in_place(next(iter(tiled.program.lost)).site)
         return tiled
+
+    def must_cut(self, most_elements: int) -> bool:
+        """Whether a waiting kernel has a rule, and a tensor that is too wide to be given to it."""
+        return "tile" in self._planning.methods and any(
+            lowered(kernel, GRAIN) != [kernel]
+            for kernel in self._tape.pending()
+            if any(v.layout.numel > most_elements for v in (*kernel.reads, *kernel.writes))
+        )
 
     def within(self, tiled: TiledProgram, device: Device, capacity: int) -> Tiling | None:
         flow, device = tiled.flow, _unmeasured(device)
@@ -67,9 +76,7 @@ class Tiler:
         if enough:  # `Machine.describe` sets this much aside
             enough += BLOCK * len(tiled.program.activations)
         ops = enumerate(zip(tiling.items, plan.graph.ops, strict=True))
-        ruleless = (
-            at for at, (item, op) in ops if isinstance(item, int) and op.traffic > 4 * GRAIN
-        )
+        ruleless = (at for at, (item, op) in ops if isinstance(item, int) and op.traffic > LARGE)
         return Tiled(plan, plan.planned_peak + tiled.fresh_gradients, frozenset(ruleless), enough)
 
     def _key(self, tiled: TiledProgram, device: Device, capacity: int | None) -> object:

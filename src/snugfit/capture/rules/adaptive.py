@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import product
 from math import inf, prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,10 +38,9 @@ def adaptive_max(cut: Lowering) -> None:
             window = (*tile.box[:lead], *((i * n // m, -(-(i + 1) * n // m)) for i, n, m in sizes))
             if volume(common := overlap(window, tile.box)):
                 value, at = again(tile, within(part, common, tile.box), output_size=[1] * len(cell))
-                values[..., *cell] = value.view(part.shape[:lead])
-                indices[..., *cell] = rebased(at, common[lead:], shape[lead:]).view(
-                    part.shape[:lead]
-                )
+                there: Any = (..., *cell)
+                values[there] = value.view(part.shape[:lead])
+                indices[there] = rebased(at, common[lead:], shape[lead:]).view(part.shape[:lead])
         return values, indices
 
     operands, results = [(cut.args.self, range(len(shape)))], [(r, kept) for r in cut.results]

@@ -35,7 +35,7 @@ def empty_as(tile: Tensor, shape: Sequence[int]) -> Tensor:
     """With its axes in memory in the same order as those of `tile`."""
     order = list(range(tile.dim()))
     if 0 not in tile.stride():
-        order.sort(key=lambda axis: (-tile.stride(axis), tile.shape[axis] == 1))
+        order.sort(key=lambda axis: (-tile.stride()[axis], tile.shape[axis] == 1))
     return torch.empty_permuted(shape, order, dtype=tile.dtype, device=tile.device)
 
 

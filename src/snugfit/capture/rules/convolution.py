@@ -9,8 +9,8 @@ from torch import Tensor
 
 from snugfit.capture.convolution import Geometry
 from snugfit.capture.rules.boxes import channels_last, each, empty_channels_last, refit
+from snugfit.capture.rules.detours import gradient_of, windows_of
 from snugfit.capture.rules.lowering import FIRST, Lowering
-from snugfit.capture.rules.slices import gradient_of, windows_of
 from snugfit.capture.rules.table import rule
 from snugfit.capture.tile_kernel import exact
 from snugfit.capture.values import Ref, Value

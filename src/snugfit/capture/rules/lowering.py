@@ -118,7 +118,7 @@ class Lowering:
             shape = tuple(value.layout.shape)
             kept = (s and s.axis for s in (span(*pair) for pair in zip(places, shape, strict=True)))
             values.append(value)
-            made.append(Result(shape, value.layout.dtype.itemsize, tuple(kept)))  # type: ignore[arg-type]
+            made.append(Result(shape, value.layout.dtype.itemsize, tuple(kept)))
         gates = gates if self.kernel.backward else ()
         access = Access(domain, cuttable, (*described,), (*made,), gates, copies, overhead)
         fields = self._fields(compute, tuple(refs), values, flops, workspace)
@@ -151,7 +151,7 @@ class Lowering:
 
         def compute(*tensors: Any) -> list[Tensor | None]:
             made = zip(leaves(function(*tensors)), results, strict=False)
-            return [value and _laid_out(tensor, value.layout) for tensor, value in made]
+            return [_laid_out(tensor, value.layout) if value else None for tensor, value in made]
 
         refs = tuple(as_ref(item) if isinstance(item, Value) else item for item in args)
         self._parts.append(Kernel(**self._fields(compute, refs, results, 0, 0) | more))
@@ -159,7 +159,10 @@ class Lowering:
     def finished(self) -> list[Kernel]:
         if self._in_place:
             self._finish_in_place()
-        return self._parts
+        # The parts refer to this object. A cycle would keep their inputs alive after the step.
+        parts = self._parts
+        del self._parts, self.kernel
+        return parts
 
     def _fields(
         self,

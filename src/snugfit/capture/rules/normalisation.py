@@ -28,7 +28,8 @@ class _Channels:
         self._cut, self.source = cut, cut.args.input
         self.shape = shape = self.source.layout.shape
         self.per_sample = "group_norm" in cut.name
-        self.sets, self.groups = (shape[0], cut.args.group) if self.per_sample else (1, shape[1])
+        self.sets: int = shape[0] if self.per_sample else 1
+        self.groups: int = cut.args.group if self.per_sample else shape[1]
         self.count = prod(shape) // (self.sets * self.groups)
         self.dtype = exact(self.source.layout.dtype)
         self.is_live = bool(cut.get("training", cut.get("train", "no_training" not in cut.name)))

@@ -36,7 +36,7 @@ class _Band(NamedTuple):
         places = torch.stack([self.rows[inside] - want[0], self.columns[inside] - have[0]])
         size = want[1] - want[0], have[1] - have[0]
         matrix = torch.sparse_coo_tensor(places, self.weights[inside], size, check_invariants=False)
-        others = sorted(set(range(part.dim())) - {axis}, key=lambda a: -part.stride(a))
+        others = sorted(set(range(part.dim())) - {axis}, key=lambda a: -part.stride()[a])
         lines = part.permute(axis, *others)
         flat = lines.reshape(size[1], prod(lines.shape[1:])).to(self.weights.dtype).contiguous()
         made = torch.sparse.mm(matrix.to(part.device), flat).view(size[0], *lines.shape[1:])

@@ -36,8 +36,7 @@ class Cutting(NamedTuple):
 
 
 def _bulk(access: Access, op: Op) -> int:
-    tensors = (*access.operands, *access.results)
-    return bulk([prod(tensor.shape) * tensor.itemsize for tensor in tensors], op.workspace)
+    return bulk([prod(tensor.shape) * tensor.itemsize for tensor in access.tensors], op.workspace)
 
 
 def choose_cuttings(flow: Dataflow, grain: int) -> dict[int, Cutting]:

@@ -109,7 +109,8 @@ class Gridder:
 
     def _in_order(self, ops: Set[int], sinks: tuple[Sink, ...]) -> tuple[int, ...]:
         """Each op as late as it can be, and gates first: if they are zero, the rest is skipped."""
-        study, order = self._study, {}
+        study = self._study
+        order: dict[int, None] = {}
         stack = [(sink.op, False) for sink in reversed(sinks)]
         while stack:
             op, is_ready = stack.pop()
@@ -119,7 +120,7 @@ class Gridder:
                 access, operands = study.flow.access[op], study.flow.operands[op]
                 assert access
                 gates = [operands[at] for gate in access.gates for at in gate]
-                writers = (study.writer.get(buffer) for buffer in reversed((*gates, *operands)))
+                writers = (study.writer.get(b, -1) for b in reversed((*gates, *operands)))
                 stack += [(op, True), *((writer, False) for writer in writers if writer in ops)]
         return tuple(order)
 

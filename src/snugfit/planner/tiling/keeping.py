@@ -36,8 +36,8 @@ class Keeping:
                 continue
             recipe, uses = recipe_of(study, op, chosen), max(1, len(self._uses[op]))
             nbytes = sum(study.size[b] for b in study.ops[op].writes if study.readers[b])
-            read = sum(study.size[b] for b in recipe.sources if study.is_large(b))
-            again = uses * (sum(study.seconds[o] for o in recipe.ops) + read * study.read_price)
+            again = uses * sum(study.seconds[o] for o in recipe.ops)
+            again += self._read_for(op, recipe) * study.read_price
             keep = nbytes * (study.write_price + uses * study.read_price)
             if op in self._lasting:
                 keep += thrift.rent * (max(nbytes, self._beside[op]) if thrift.narrow else nbytes)
@@ -45,6 +45,15 @@ class Keeping:
             if again < keep or is_homeless or op < study.flow.graph.done:
                 chosen[op] = recipe
         return frozenset(chosen)
+
+    def _read_for(self, op: int, recipe: Recipe) -> int:
+        """The bytes that its users read only to recompute it. The gradient of a normalisation
+        reads its input anyway, so its output can be had there for nothing but arithmetic."""
+        study, uses, total = self._study, self._uses[op], 0
+        for buffer in filter(study.is_large, recipe.sources):
+            anyway = {self._stage[reader] for reader in study.readers[buffer]}
+            total += study.size[buffer] * (len(uses - anyway) if uses else 1)
+        return total
 
     def _is_optional(self, op: int) -> bool:
         study = self._study

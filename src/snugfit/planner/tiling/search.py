@@ -99,8 +99,7 @@ class _Search:
                     if plan := graph and plan_within(graph, budget, study.device, _METHODS, 0):
                         plans.append(plan)
                 found |= bool(plans)
-                best = min(plans, key=self.price, default=None)
-                yield best and self._tiling(best, items)
+                yield self._tiling(min(plans, key=self.price), items) if plans else None
             if found and grouping.most_held * _ROOMY < self._outside:
                 return
 

@@ -16,7 +16,8 @@ class Recipe(NamedTuple):
 
 
 def recipe_of(study: Study, op: int, recomputed: dict[int, Recipe]) -> Recipe:
-    ops, sources, ordered = {op}, set(), study.ops[op].ordered
+    ops, ordered = {op}, study.ops[op].ordered
+    sources: set[int] = set()
     for buffer in study.ops[op].reads:
         if inner := recomputed.get(study.writer.get(buffer, -1)):
             ops |= inner.ops

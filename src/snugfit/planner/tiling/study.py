@@ -21,9 +21,7 @@ class Study:
             buffer: tensor.itemsize
             for access, op, operands in zip(flow.access, graph.ops, flow.operands, strict=True)
             if access
-            for buffer, tensor in zip(
-                (*operands, *op.writes), (*access.operands, *access.results), strict=True
-            )
+            for buffer, tensor in zip((*operands, *op.writes), access.tensors, strict=True)
         }
         present = {*graph.resident, *dict(graph.stored)}
         # Of the buffers that have yet to be made, or to be made again.

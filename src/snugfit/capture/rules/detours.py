@@ -1,17 +1,22 @@
-"""A 3-D convolution as a sum of 2-D ones, whose batch is the slices of a volume.
+"""Convolves tiles, with detours round two of torch's CPU kernels that take several times the time
+and the memory.
 
-torch picks a kernel by the shape that it is given. For a thin tile of a volume it picks one that
-unfolds every window: on 16 channels, that took 7 times the time and 25 times the memory.
+For a thin tile of a volume, torch unfolds every window. So that is a sum of 2-D convolutions,
+whose batch is the volume's slices. And for the gradient of a wide or dilated depthwise weight,
+oneDNN pads each channel to a block of 16 x 16. So that is made a few columns at a time.
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from snugfit.capture.convolution import Geometry, uses_onednn
-from snugfit.capture.rules.boxes import empty_channels_last
+from snugfit.capture.rules.boxes import channels_last, empty_channels_last, refit
+from snugfit.graph.access import whole
 
+_WIDEST_DEPTHWISE = 3
 _backward = torch.ops.aten.convolution_backward.default
 
 
@@ -32,12 +37,38 @@ def gradient_of(
 ) -> Tensor:
     """Of the image (0) or the weight (1). That argument is a blank of the right shape."""
     mask = [at == which for at in range(3)]
+    if which and _would_pad_channels(image, weight, geometry):
+        return _by_columns(windows, image, weight, geometry)
     if not _would_unfold(image, weight, geometry):
         return _backward(windows, image, weight, None, *geometry, mask)[which]  # type: ignore[no-any-return]
     total = (image, weight)[which].zero_()
     for above, *pair in _slices(windows, image, weight, geometry):
         pair[which].add_(_backward(above, *pair, None, *_flat(geometry), mask)[which])
     return total
+
+
+def _would_pad_channels(image: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    is_depthwise = image.dim() == 4 and image.is_cpu and 1 < geometry.groups == len(weight)
+    is_wide = weight.shape[-1] > _WIDEST_DEPTHWISE or max(geometry.dilation) > 1
+    return is_depthwise and is_wide and uses_onednn(image, weight, geometry)
+
+
+def _by_columns(windows: Tensor, image: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    most = weight.shape[2], _WIDEST_DEPTHWISE
+    counts = [n if gap == 1 else 1 for n, gap in zip(most, geometry.dilation, strict=True)]
+    plain = geometry._replace(padding=(0, 0), dilation=(1, 1))
+    for corner in product(*map(range, (0, 0), weight.shape[2:], counts)):
+        some = weight[:, :, corner[0] :, corner[1] :][:, :, : counts[0], : counts[1]]
+        under = list(whole(image.shape))
+        for axis, (at, stride, padding, gap) in enumerate(
+            zip(corner, *geometry[:3], strict=True), 2
+        ):
+            first = at * gap - padding
+            under[axis] = first, first + (windows.shape[axis] - 1) * stride + some.shape[axis]
+        part = channels_last(refit(image, whole(image.shape), (*under,)))
+        some.copy_(_backward(windows, part, some, None, *plain, [False, True, False])[1])
+        del part
+    return weight
 
 
 def _would_unfold(image: Tensor, weight: Tensor, geometry: Geometry) -> bool:

@@ -1,0 +1,63 @@
+"""Needs only torch, numpy and pytest."""
+
+import pytest
+import torch
+from tiles import assert_close, close_when_fitted, close_when_tiled, float64
+from torch import nn
+from twins import Net, state_of, train
+
+import snugfit
+
+pytestmark = pytest.mark.gpu
+
+
+def unet(width=8):
+    def run(net, x):
+        skip = net.first(x)
+        return net.last(torch.cat([skip, net.inner(skip)], 1)).logsumexp(1).mean()
+
+    first = nn.Conv2d(3, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+    inner = nn.MaxPool2d(2), nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(2, width)
+    return Net(
+        run,
+        first=nn.Sequential(*first),
+        inner=nn.Sequential(*inner, nn.SiLU(), nn.ConvTranspose2d(width, width, 2, 2)),
+        last=nn.Conv2d(2 * width, 3, 1),
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_tiles_are_plain_pytorch(seed, device):
+    close_when_tiled(lambda fit: train(fit(unet().to(device)), image(38, device)), seed)
+
+
+@pytest.mark.parametrize("tiers", [{}, {"host_budget": 0}, {"host_budget": "600MiB"}])
+def test_a_layer_larger_than_the_budget(tiers, device):
+    def program(fit):
+        return train(fit(unet(16).to(device)), image(2048, device))  # 512 MiB for each layer
+
+    with float64():
+        report = close_when_fitted(program, "448MiB", **tiers)
+    assert report.tiles > 1
+
+
+def test_a_tensor_of_more_than_two_to_the_31_elements(device):
+    """Plain PyTorch is no witness at this size. The image is one patch over and over, and no
+    window straddles two, so the means and the gradients are those of the patch."""
+
+    def step(x, budget=None):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 128, 2, 2), nn.BatchNorm2d(128, track_running_stats=False), nn.Tanh()
+        model = nn.Sequential(*layers, nn.Conv2d(128, 4, 1), nn.AdaptiveAvgPool2d(1)).to(device)
+        output = (snugfit.fit(model, budget) if budget else model)(x)
+        output.square().sum().backward()
+        snugfit.release(model)
+        return output, state_of(model)
+
+    patch, times = image(64, device), 129
+    assert 128 * (32 * times) ** 2 > 2**31
+    assert_close(step(patch.repeat(1, 1, times, times), "4GiB"), step(patch), tolerance=1e-3)
+
+
+def image(side, device):
+    return torch.randn(1, 3, side, side, device=device)
