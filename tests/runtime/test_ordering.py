@@ -114,7 +114,7 @@ def test_tiles_hold_in_any_order_too(streams, monkeypatch):
     def convolving(fit):
         layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.Tanh()
         model = fit(nn.Sequential(*layers, nn.Conv2d(4, 4, 3), nn.AdaptiveAvgPool2d(1)))
-        return train(model, torch.randn(1, 3, 190, 170))
+        return train(model, torch.randn(1, 3, 270, 250))
 
     results = LoopRunner._results
     monkeypatch.setattr(LoopRunner, "_results", lambda *args: streams.tick() or results(*args))

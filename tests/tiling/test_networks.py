@@ -86,7 +86,7 @@ def chain(rng, n, length):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 120))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))]
 )
 def test_outputs_gradients_and_buffers_are_plain_pytorchs(seed):
     def program(fit):

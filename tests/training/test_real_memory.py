@@ -54,9 +54,8 @@ def test_resident_memory_stays_within_the_budget(methods):
     assert not stderr
 
 
-@pytest.mark.parametrize(
-    ("side", "disk_budget"), [(704, None), pytest.param(512, 0, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("side", "disk_budget"), [(704, None), (512, 0)])
 def test_tiles_of_a_mapped_file_stay_within_the_budget(side, disk_budget, tmp_path):
     np.save(file := tmp_path / "image.npy", np.ones((1, 24, side, side), np.float32))
     source = f"numpy.load({str(file)!r}, mmap_mode='r')"

@@ -34,9 +34,7 @@ def is_source(item: Any) -> bool:
 def layout_of(source: Any, device: torch.device) -> Layout:
     try:
         shape = torch.Size(map(int, source.shape))
-        dtype = source.dtype
-        if not isinstance(dtype, torch.dtype):
-            dtype = torch.from_numpy(np.empty(0, np.dtype(dtype).newbyteorder("="))).dtype
+        dtype = _torch_type(source.dtype)
         stride = torch.empty(shape, device="meta").stride()
     except (TypeError, ValueError, RuntimeError) as error:
         described = f"shape {source.shape!r} and dtype {source.dtype!r}"
@@ -87,11 +85,10 @@ class _Reader:
         shape = self.layout.shape
         results = [(cut.result, range(len(shape)))]
         # The source's own array, for this tile and for the next.
-        workspace, pages = 2 * self.layout.nbytes, mapped.most_resident(self._source)
-        cut.tile(self, shape, [], results, workspace=workspace, overhead=pages)
+        cut.tile(self, shape, [], results, workspace=2 * self.layout.nbytes)
 
     def __call__(self, tile: Tile | None = None) -> Tensor:
-        return self._tensor(self._read(tile.box if tile else whole(self.layout.shape)))
+        return self._read(tile.box if tile else whole(self.layout.shape)).to(self.layout.device)
 
     @cached_property
     def _thread(self) -> ThreadPoolExecutor:
@@ -99,17 +96,13 @@ class _Reader:
 
     def ahead(self, tile: Tile) -> Callable[[], Sequence[Tensor]]:
         future = self._thread.submit(self._read, tile.box)
-        return lambda: [self._tensor(future.result())]
+        return lambda: [future.result().to(self.layout.device)]
 
     def _read(self, box: Box) -> Tensor:
         source, slices = self._source, tuple(slice(*part) for part in box)
         asked = f"{type(source).__name__} was asked for the box [{_text(box)}] and"
         try:
-            part = source.read(slices) if hasattr(source, "read") else source[slices]
-            if not isinstance(part, Tensor):
-                part = np.asanyarray(part)
-                mapped.copy(own := np.empty(part.shape, part.dtype.newbyteorder("=")), part)
-                part = torch.from_numpy(own)
+            part = _copied(source.read(slices) if hasattr(source, "read") else source[slices])
         except Exception as error:
             raise SourceError(f"{asked} failed: {error!r}") from error
         if part.shape != extents(box) or part.dtype != self.layout.dtype:
@@ -119,10 +112,21 @@ class _Reader:
             )
         return part
 
-    def _tensor(self, part: Tensor) -> Tensor:
-        return torch.empty(part.shape, dtype=part.dtype, device=self.layout.device).copy_(
-            part.detach()
-        )
+
+def _copied(part: Any) -> Tensor:
+    """At once, since a source may reuse its buffer; and to memory that the budget sees."""
+    if isinstance(part, Tensor):
+        return part.detach().clone(memory_format=torch.contiguous_format)
+    part = np.asanyarray(part)
+    own = torch.empty(part.shape, dtype=_torch_type(part.dtype), device="cpu")
+    mapped.copy(own.numpy(), part)
+    return own
+
+
+def _torch_type(dtype: Any) -> torch.dtype:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    return torch.from_numpy(np.empty(0, np.dtype(dtype).newbyteorder("="))).dtype
 
 
 class Writer:
@@ -134,8 +138,7 @@ class Writer:
         (ref,) = cut.kernel.args
         shape = ref.layout.shape
         operands, workspace = [(ref, range(len(shape)))], 4 * prod(shape) + ref.layout.nbytes
-        results, pages = [(cut.result, range(0))], mapped.most_resident(self._array)
-        cut.tile(self._write, shape, operands, results, workspace=workspace, overhead=pages)
+        cut.tile(self._write, shape, operands, [(cut.result, [])], workspace=workspace)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return self._write(Tile(whole(tensor.shape), ()), tensor)

@@ -56,7 +56,7 @@ class Driver:
         self._count, self.tiler = census, Tiler(self.tape, planning)
         self.costs, self.gauge, self.progress = Costs(machine), Gauge(machine.meter), Progress()
         self.census = Census({}, 0, 0, None)
-        self.unplanned = 0  # bytes held by calls that were left alone
+        self.unplanned = 0  # bytes held by calls that were left alone, and by mapped files
         self.has_fitted = False  # a step has been completed within this budget
         self.program: Program | None = None
         self.executor: Executor | None = None

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from snugfit.capture import barriers, engine, interrupts, settings
 from snugfit.capture.call import capture
 from snugfit.capture.derivatives import Derivative
+from snugfit.capture.mapped import most_resident
 from snugfit.capture.program import Outlook
 from snugfit.capture.rollback import Rollback
 from snugfit.capture.saving import Saver
@@ -72,6 +73,7 @@ class Session:
         self._plain = PlainCalls(self._driver, self._end_training_step)
         self._signer, self._experience = Signer(), Experience()
         self._recorded: list[_Recorded] = []  # the calls of this step
+        self._mapped = 0  # bytes for the pages of the files that this step reads or writes
         self._lock = threading.RLock()
         self._busy = self._branched = self._released = False
         self.report: Report | None = None
@@ -150,7 +152,8 @@ class Session:
             driver.progress.erase()
 
         with interrupts.held(), self._working():
-            driver.unplanned = self._plain.held
+            self._mapped = max([self._mapped, *map(most_resident, (*args, *kwargs.values()))])
+            driver.unplanned = self._plain.held + self._mapped
             tape.begin_call(*filterfalse(is_source, (*args, *kwargs.values())))
             driver.open_gauge()
             standing = driver.census.present + driver.census.state_to_come
@@ -312,7 +315,7 @@ class Session:
             self._tape.end_step()
         finally:
             self._busy = was_busy
-        self._recorded = []
+        self._recorded, self._mapped = [], 0
         driver.costs.end_step()
         driver.planning.end_step()
         driver.progress.stop()
