@@ -21,7 +21,10 @@ lint: .venv/.ready
 	$(BIN)/lint-imports
 
 bench: .venv/.ready
+	$(BIN)/python -m pip install --quiet --editable ".[rivals]"
 	$(BIN)/python -m benchmarks.rivals
+	$(BIN)/python -m benchmarks.tiling
+	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.overheads
 
 # Installs nothing: it runs in your own Python, which needs torch with CUDA, numpy and pytest.

@@ -4,75 +4,44 @@ Usage: python -m benchmarks.rivals [JOB ...]
 """
 
 import json
-import multiprocessing
 import os
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
 from math import inf
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 import snugfit
+from benchmarks.measuring import MiB, Point, baseline, isolated, point, shown
 from benchmarks.models import JOBS
 from benchmarks.picture import draw
 
-MiB = 2**20
-STEPS = 3
 RIVALS = ("plain", "plain, huge pages", "checkpoint", "checkpoint, huge pages", "compile 0.1")
 SMALLER_BUDGETS = {"resnet50": 1536, "gpt2": 2048}  # MiB; below what any rival reaches
 LIBRARY_ALLOWANCE = 128  # MiB left out of a budget, so that the measured peak is no higher
 RESULTS = Path("build/bench")
 
 
-class Point(NamedTuple):
-    way: str
-    mib: float
-    seconds: float
-
-
-def _resident_mib(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
 def _run(name: str, way: str, budget: int | None) -> Point:
-    toy = torch.nn.Conv2d(3, 8, 3)  # loads the libraries, whose memory is no part of the job
-    if budget:
-        snugfit.fit(toy, "64MiB")
-    elif "compile" in way:
-        toy.compile()
-    toy(torch.randn(2, 3, 32, 32)).sum().backward()
-    snugfit.release(toy)
-    before = _resident_mib("VmRSS")
+    def prepare(model: torch.nn.Module) -> None:
+        if budget:
+            snugfit.fit(model, budget * MiB, disk_budget=0 if "no disk" in way else None)
+        elif "compile" in way:
+            torch._functorch.config.activation_memory_budget = float(way.split()[1])
+            model.compile()
 
-    job = JOBS[name]()
-    if budget:
-        snugfit.fit(job.model, budget * MiB, disk_budget=0 if "no disk" in way else None)
-    elif "checkpoint" in way:
+    before, job = baseline(prepare), JOBS[name]()
+    prepare(job.model)
+    if "checkpoint" in way:
         job.checkpoint_each_block()
-    elif "compile" in way:
-        torch._functorch.config.activation_memory_budget = float(way.split()[1])
-        job.model.compile()
-    seconds = []
-    for _ in range(STEPS):
-        began = time.perf_counter()
-        job.step()
-        seconds.append(time.perf_counter() - began)
-    return Point(way, _resident_mib("VmHWM") - before, min(seconds[1:]))
+    return point(way, job.step, before)
 
 
 def measure(name: str, way: str, budget: int | None = None) -> Point:
-    """In a process of its own."""
     environment = {"THP_MEM_ALLOC_ENABLE": "1"} if "huge pages" in way else {}
-    spawn = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, spawn) as pool:
-        point = pool.submit(_run, name, way, budget).result()
-    print(f"{name:9} {way:24} {point.mib:6.0f} MiB {point.seconds:6.1f} s", flush=True)
-    return point
+    with mock.patch.dict(os.environ, environment):
+        return shown(name, isolated(_run, name, way, budget))
 
 
 def compare(name: str) -> tuple[list[Point], bool]:

@@ -2,12 +2,13 @@
 
 import random
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from math import prod
 from unittest import mock
 
 import torch
+from twins import same_when_fitted
 
-import snugfit
 from snugfit.capture import recorder
 from snugfit.graph.loops import Loop
 from snugfit.planner.tiling.grids import Gridder
@@ -92,23 +93,7 @@ def assert_close(got, want, tolerance=1e-9):
 
 
 def close_when_fitted(program, budget, tolerance=1e-9, **options):
-    """`program` takes a function to call on its model. Returns the first model's report."""
-    models = []
-
-    def fit(model, **more):
-        models.append(model)
-        return snugfit.fit(model, budget, **options, **more)
-
-    torch.manual_seed(0)
-    want = program(lambda model, **_: model)
-    torch.manual_seed(0)
-    try:
-        assert_close(program(fit), want, tolerance)
-        report = snugfit.report(models[0])
-    finally:
-        for model in models:
-            snugfit.release(model)
-    return report
+    return same_when_fitted(program, budget, partial(assert_close, tolerance=tolerance), **options)
 
 
 def close_when_tiled(program, seed=0, in_memory=True, **options):

@@ -62,7 +62,7 @@ def assert_same(got, want):
         assert got == want
 
 
-def same_when_fitted(program, budget="min", **options):
+def same_when_fitted(program, budget="min", compare=assert_same, **options):
     """`program` takes a function to call on its model. Returns the first model's report."""
     models = []
 
@@ -74,7 +74,7 @@ def same_when_fitted(program, budget="min", **options):
     want = program(lambda model, **_: model)
     torch.manual_seed(0)
     try:
-        assert_same(program(fit), want)
+        compare(program(fit), want)
         return snugfit.report(models[0])
     finally:
         for model in models:

@@ -1,6 +1,7 @@
 """Everything recorded that still matters: kernels, storages and derivatives."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -88,6 +89,10 @@ class Tape:
             held = self.held.get(storage._cdata) or Held(StorageWeakRef(storage), 0, kind)
             nbytes = min(held.nbytes + nbytes, storage.nbytes())
             self.held[storage._cdata] = held._replace(nbytes=nbytes)
+
+    def let_go(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            self.held.pop(slot.storage._cdata, None)
 
     def counted(self, value: Value) -> int:
         if value.device != self.device:

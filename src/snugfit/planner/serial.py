@@ -38,7 +38,7 @@ def from_json(text: str | bytes) -> Plan:
         graph["buffers"] = tuple(Buffer(**_fields(buffer)) for buffer in graph["buffers"])
         graph["ops"] = tuple(Op(**_fields(op)) for op in graph["ops"])
         steps = tuple(_STEPS[step.pop("do")](**_fields(step)) for step in data["steps"])
-        plan = Plan(Graph(**graph), steps, data["planned_peak"], data["seconds"])
+        plan = Plan(Graph(**graph), steps, data["planned_peak"], float(data["seconds"]))
         if data.get("plain_peak", plan.plain_peak) != plan.plain_peak:
             plan = replace(plan, untiled_peak=int(data["plain_peak"]))
         check(plan, plan.planned_peak)

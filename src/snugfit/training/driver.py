@@ -1,10 +1,8 @@
 """Plans what is on the tape, and runs that plan as far as it is asked to."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from enum import Enum, auto
-from functools import partial
 from itertools import zip_longest
 
 from snugfit.capture import interrupts, settings
@@ -12,23 +10,21 @@ from snugfit.capture.dataflow import TiledProgram
 from snugfit.capture.kernel import Kernel, changed_in_place
 from snugfit.capture.program import Outlook, Program, Standing, build
 from snugfit.capture.tape import Demand, Tape
-from snugfit.capture.tile_kernel import TileKernel
 from snugfit.cost import Device
 from snugfit.errors import BudgetError
 from snugfit.graph import Phase
 from snugfit.graph.lifetimes import plain_peak
-from snugfit.graph.loops import Call
 from snugfit.planner import Plan, with_headroom
 from snugfit.planner.tiling import Tiling
 from snugfit.runtime.executor import Executor
 from snugfit.runtime.machine import Machine
-from snugfit.training.costs import Costs, Work
+from snugfit.training.costs import Costs
 from snugfit.training.footprint import Census
 from snugfit.training.gauge import Gauge
+from snugfit.training.performer import Performer
 from snugfit.training.planning import Planning
 from snugfit.training.progress import Progress
 from snugfit.training.refusal import refusal
-from snugfit.training.tiled_run import run_loop
 from snugfit.training.tiler import Tiler
 
 _LONG_TAPE = 200  # kernels; past this, a plan costs more than evicting a little too much
@@ -55,6 +51,7 @@ class Driver:
         self.tape, self.machine, self.planning = Tape(machine.device), machine, planning
         self._count, self.tiler = census, Tiler(self.tape, planning)
         self.costs, self.gauge, self.progress = Costs(machine), Gauge(machine.meter), Progress()
+        self._performer = Performer(machine, self.costs, self.gauge)
         self.census = Census({}, 0, 0, None)
         self.unplanned = 0  # bytes held by calls that were left alone, and by mapped files
         self.has_fitted = False  # a step has been completed within this budget
@@ -240,7 +237,7 @@ class Driver:
         with settings.bare():
             for kernel in pending:
                 interrupts.deliver()
-                self._run(kernel)
+                self._performer.run(kernel)
         self._hand_over(demand)
         return True
 
@@ -265,36 +262,10 @@ class Driver:
     def _run_op(self, index: int) -> None:
         assert self.program
         self._before(index)
-        item = self._tiling[1].items[index] if self._tiling else index
-        if isinstance(item, int):
-            self._run(self.program.kernels[item])
-            return
-        assert self._tiling
-        tally, op = self.gauge.tally, self._tiling[1].plan.graph.ops[index]
-        tally.tiles = max(tally.tiles, op.tiles)
-        tally.ops_recomputed += op.replays
-        around = partial(self._around_tile, self._tiling[0])
-        tally.bytes_offloaded += run_loop(*self._tiling, index, self.machine.backings, around)
-
-    def _around_tile(self, tiled: TiledProgram, call: Call) -> AbstractContextManager[None]:
-        interrupts.deliver()
-        self.machine.meter.before_op(0)
-        kernel = tiled.program.kernels[call.op]
-        assert isinstance(kernel, TileKernel)
-        return self.costs.watching(kernel, call.tile, tiled.flow.graph.ops[call.op].workspace)
-
-    def _run(self, kernel: Kernel) -> None:
-        prediction = kernel.prediction
-        self.gauge.tally.ops_recomputed += kernel.done
-        if kernel.done or not self.costs.wants(prediction.key):
-            kernel.run()
-            return
-        self.costs.begin()
-        kernel.run()
-        results = sum(value.nbytes for value in kernel.results if value)
-        results += sum(change.old.nbytes for change in kernel.changes if change.snapshot)
-        estimates = prediction.flops, prediction.traffic, prediction.workspace
-        self.costs.end(Work(prediction.key, kernel.operator.name, *estimates), results)
+        if self._tiling:
+            self._performer.run_tiled(*self._tiling, index)
+        else:
+            self._performer.run(self.program.kernels[index])
 
     def learn_from_excess(self) -> None:
         """If this step was tiled and went over, the next one is planned with more care."""

@@ -47,8 +47,7 @@ def recorded_pass(
         with settings.bare():
             tape.undo_call(and_step=isinstance(error, SourceError))
         raise
-    for slot in real:  # from here on, the census counts them
-        tape.held.pop(slot.storage._cdata, None)
+    tape.let_go(real)  # from here on, the census counts them
     tape.end_call()
     return result
 

@@ -1,0 +1,85 @@
+"""Runs one op of a plan, a kernel or a loop, on the values that it stands for, and measures it."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from snugfit.capture import interrupts
+from snugfit.capture.dataflow import TiledProgram
+from snugfit.capture.kernel import Kernel
+from snugfit.capture.tensors import Layout, storage_of
+from snugfit.capture.tile_kernel import TileKernel
+from snugfit.capture.values import Value
+from snugfit.graph.loops import Call, Loop
+from snugfit.planner.tiling import Tiling
+from snugfit.runtime.blocks import Blocks
+from snugfit.runtime.edges import Dense, Edge
+from snugfit.runtime.loops import LoopRunner
+from snugfit.runtime.machine import Machine
+from snugfit.training.costs import Costs, Work
+from snugfit.training.gauge import Gauge
+
+
+class Performer:
+    def __init__(self, machine: Machine, costs: Costs, gauge: Gauge) -> None:
+        self._machine, self._costs, self._gauge = machine, costs, gauge
+
+    def run(self, kernel: Kernel) -> None:
+        prediction = kernel.prediction
+        self._gauge.tally.ops_recomputed += kernel.done
+        if kernel.done or not self._costs.wants(prediction.key):
+            kernel.run()
+            return
+        self._costs.begin()
+        kernel.run()
+        results = sum(value.nbytes for value in kernel.results if value)
+        results += sum(change.old.nbytes for change in kernel.changes if change.snapshot)
+        estimates = prediction.flops, prediction.traffic, prediction.workspace
+        self._costs.end(Work(prediction.key, kernel.operator.name, *estimates), results)
+
+    def run_tiled(self, tiled: TiledProgram, tiling: Tiling, index: int) -> None:
+        graph, item, values = tiling.plan.graph, tiling.items[index], tiled.program.activations
+        if not isinstance(item, Loop):
+            self.run(tiled.program.kernels[item])
+            return
+        op, tally = graph.ops[index], self._gauge.tally
+        tally.tiles = max(tally.tiles, op.tiles)
+        tally.ops_recomputed += op.replays
+        edges = {b: _source(values[b]) for b in op.reads if b in values}
+        edges |= {b: self._target(tiling, b, values[b].layout) for b in op.writes}
+        routines: Any = tiled.program.kernels
+        LoopRunner(tiled.flow, item, routines, edges, partial(self._around, tiled)).run()
+        tally.bytes_offloaded += sum(_keep(values[b], edges[b]) for b in op.writes)
+
+    def _target(self, tiling: Tiling, buffer: int, layout: Layout) -> Edge:
+        kind = tuple(layout.shape), layout.dtype, layout.device
+        if tier := tiling.plan.graph.buffers[buffer].tier:
+            return Blocks(tier, self._machine.backings[tier], *kind, tiling.reads.get(buffer))
+        return Dense(*kind, layout.stride if buffer in tiling.needed_whole else None)
+
+    def _around(self, tiled: TiledProgram, call: Call) -> AbstractContextManager[None]:
+        interrupts.deliver()
+        self._machine.meter.before_op(0)
+        kernel = tiled.program.kernels[call.op]
+        assert isinstance(kernel, TileKernel)
+        return self._costs.watching(kernel, call.tile, tiled.flow.graph.ops[call.op].workspace)
+
+
+def _source(value: Value) -> Edge:
+    if value.blocks is not None:
+        return value.blocks  # type: ignore[no-any-return]
+    assert value.storage is not None
+    return Dense.of((value.relaid or value.actual or value.layout).on(value.storage))
+
+
+def _keep(value: Value, edge: Edge) -> int:
+    """Returns the bytes that went to a slower tier."""
+    value.actual = value.relaid = None
+    if isinstance(edge, Blocks):
+        value.blocks = edge
+        return edge.nbytes
+    assert isinstance(edge, Dense)
+    assert edge.tensor is not None
+    value.storage, layout = storage_of(edge.tensor), Layout.of(edge.tensor)
+    value.relaid = None if layout.same_addresses(value.layout) else layout
+    return 0
