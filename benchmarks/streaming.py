@@ -57,6 +57,7 @@ def _lightstream(side: int, tile: int, cache: Path) -> tuple[Point, list[float]]
 
     def step() -> None:
         model.zero_grad()
+        trunk.zero_grad()  # it has its own copy of the first layer
         features = trunk(image).detach().requires_grad_()
         _loss(model.fc(features.mean((2, 3)))).backward()
         trunk.backward_streaming(image, features.grad)
