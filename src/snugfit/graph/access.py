@@ -58,6 +58,11 @@ class Span(NamedTuple):
         stop = min(size, ((part[1] - 1) * self.step + self.high) // self.per + 1)
         return start, max(start, stop)
 
+    def is_inside(self, part: Range, size: int) -> bool:
+        """Whether all that it needs exists, so that it meets no padding."""
+        last = ((part[1] - 1) * self.step + self.high) // self.per
+        return part[0] * self.step + self.low >= 0 and last < size
+
     @property
     def has_halo(self) -> bool:
         return self.high - self.low >= self.step
@@ -133,6 +138,8 @@ class Access(NamedTuple):
     gates: tuple[tuple[int, ...], ...] = ()  # where one of these sets of operands is zero, so is it
     copies: bool = True  # its kernel may copy tiles into a layout that it likes
     overhead: int = 0  # workspace that does not shrink with the tile
+    # Axes on which it treats every position alike, and adds up the parts if it reduces them.
+    uniform: tuple[int, ...] = ()
 
     @property
     def reduced(self) -> set[int]:

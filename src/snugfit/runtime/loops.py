@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
@@ -12,8 +13,10 @@ from torch import Tensor
 from snugfit.graph.access import Access, Box, Dataflow, Tile, extents
 from snugfit.graph.loops import Call, Loop, Piece, Round, round_of
 from snugfit.runtime.edges import Dense, Edge, cropped, viewed
+from snugfit.runtime.repeats import Part, Repeating, computed, crop, dense, with_repeats
 
-Tiles = Sequence[Tensor | None]
+Tiles = Sequence[Part | None]
+Held = dict[Piece, Part | None]
 Around = Callable[[Call], AbstractContextManager[None]]
 _SAMPLES = 4  # on each axis, to see cheaply that a tile is not all zeros
 
@@ -21,7 +24,7 @@ _SAMPLES = 4  # on each axis, to see cheaply that a tile is not all zeros
 class Routine(Protocol):
     """The code of an op with an access rule."""
 
-    def compute(self, tile: Tile, operands: list[Tensor]) -> Tiles: ...
+    def compute(self, tile: Tile, operands: list[Tensor]) -> Sequence[Tensor]: ...
 
     def ahead(self, tile: Tile) -> Callable[[], Tiles] | None:
         """Starts the tile in the background, if it waits for something other than compute."""
@@ -62,6 +65,7 @@ class LoopRunner:
         self._begun: set[tuple[int, Box]] = set()
         self._wholes: dict[tuple[int, int], Tensor] = {}
         self._waits: dict[object, Callable[[], Any]] = {}
+        self._may_repeat = True
 
     def run(self) -> None:
         rounds = (round_of(self._flow, self._loop, index) for index in self._loop.indices())
@@ -88,10 +92,11 @@ class LoopRunner:
                 self._waits[id(call)] = wait
         return work
 
-    def _arrived(self, work: Round) -> dict[Piece, Tensor | None]:
+    def _arrived(self, work: Round) -> Held:
         return {piece: self._waits.pop(piece)() for piece in work.reads}
 
-    def _compute(self, work: Round, tiles: dict[Piece, Tensor | None]) -> None:
+    def _compute(self, work: Round, tiles: Held) -> None:
+        self._may_repeat = True
         users = Counter(used[0] for call in work.calls for used in call.inputs if used)
         gates = {
             used[0]
@@ -121,10 +126,23 @@ class LoopRunner:
         for call in work.calls:  # a read that was started, and then not needed
             self._waits.pop(id(call), tuple)()
 
-    def _results(self, call: Call, tiles: dict[Piece, Tensor | None]) -> Tiles:
-        wait, operands = self._waits.pop(id(call), None), self._operands(call, tiles)
+    def _results(self, call: Call, tiles: Held) -> Tiles:
+        wait, access = self._waits.pop(id(call), None), self._access[call.op]
+        operands = self._operands(call, tiles)
+        # A look waits for the device, so it is kept for costly ops, and given up at the first miss.
+        is_costly = self._may_repeat and self._flow.graph.ops[call.op].flops
+        if access.uniform and (is_costly or any(isinstance(o, Repeating) for o in operands)):
+            operands = with_repeats(access, operands)
+            self._may_repeat = any(isinstance(operand, Repeating) for operand in operands)
+        if not wait:
+            compute = partial(self._compute_call, call)
+            return computed(compute, access, call.tile, operands)
         with self._around(call):
-            return wait() if wait else self._routines[call.op].compute(call.tile, operands)
+            return wait()  # type: ignore[no-any-return]
+
+    def _compute_call(self, call: Call, tile: Tile, operands: list[Tensor]) -> Sequence[Tensor]:
+        with self._around(call._replace(tile=tile)):
+            return self._routines[call.op].compute(tile, operands)
 
     def _idle(self, calls: list[Call], zero: set[Piece]) -> set[int]:
         """The calls whose results are zero, and those that only such calls ask for."""
@@ -143,8 +161,8 @@ class LoopRunner:
                 asked.update(piece for piece, _ in filter(None, call.inputs))
         return idle
 
-    def _operands(self, call: Call, tiles: dict[Piece, Tensor | None]) -> list[Tensor]:
-        routine, found = self._routines[call.op], []
+    def _operands(self, call: Call, tiles: Held) -> list[Part]:
+        routine, found = self._routines[call.op], list[Part]()
         described = zip(self._access[call.op].operands, call.tile.boxes, call.inputs, strict=True)
         for position, (operand, box, used) in enumerate(described):
             if operand.base is None:
@@ -154,7 +172,9 @@ class LoopRunner:
             elif used is None or (tile := tiles[used[0]]) is None:
                 found.append(routine.zeros(position, extents(box)))
             else:
-                found.append(viewed(cropped(tile, used[1], used[0].box), used[1], operand, box))
+                part = crop(tile, used[1], used[0].box)
+                is_view = operand.view is not None
+                found.append(viewed(dense(part), used[1], operand, box) if is_view else part)
         return found
 
     def _deliver(self, call: Call, results: Tiles) -> None:
@@ -162,7 +182,7 @@ class LoopRunner:
         assert call.owned is not None
         boxes = [result.made(call.owned) for result in access.results]
         parts = [
-            None if tile is None else cropped(tile, box, piece.box)
+            None if tile is None else dense(crop(tile, box, piece.box))
             for tile, box, piece in zip(results, boxes, call.outputs, strict=True)
         ]
         if not sink.merges:
@@ -194,8 +214,9 @@ class LoopRunner:
             edge.flush()
 
 
-def _is_zero(tile: Tensor | None) -> bool:
-    if tile is None:
+def _is_zero(part: Part | None) -> bool:
+    if part is None:
         return True
+    tile = part.core if isinstance(part, Repeating) else part
     sample = tile[tuple(slice(None, None, max(1, size // _SAMPLES)) for size in tile.shape)]
     return not (torch.count_nonzero(sample) or torch.count_nonzero(tile))

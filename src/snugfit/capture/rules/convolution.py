@@ -97,6 +97,7 @@ class _Convolution:
             "flops": 2 * windows.layout.numel * prod(weight.shape[1:]),
             "workspace": self._cut.kernel.prediction.workspace,
             "overhead": _WEIGHT_COPIES * weight.nbytes,
+            "uniform": True,
         }
 
     def _weights(self, bias: Ref | None) -> list[tuple[Ref, list[None]]]:
@@ -161,6 +162,7 @@ def backward(cut: Lowering) -> None:
             *(domain, [(gradient, range(len(domain)))], [(of_bias, [1])]),
             whole=[1],
             gates=FIRST,
+            uniform=True,
         )
     if of_source:
         (forms.windows if cut.args.transposed else forms.image)(of_source, gradient, None)

@@ -95,10 +95,12 @@ class Lowering:
         copies: bool = True,
         selects: bool = False,
         once: bool = False,
+        uniform: bool | Collection[int] = (),
     ) -> None:
         """Adds a kernel for tiles. `flops` and `workspace` are for all of the `domain`.
 
         With `once`, its results are stored for as long as they are needed, never recomputed.
+        `uniform` names the axes of `Access.uniform`, or is true for all.
         """
         domain = tuple(domain)
         cuttable = tuple(a for a, size in enumerate(domain) if size > 1 and a not in whole)
@@ -120,7 +122,8 @@ class Lowering:
             values.append(value)
             made.append(Result(shape, value.layout.dtype.itemsize, tuple(kept)))
         gates = gates if self.kernel.backward else ()
-        access = Access(domain, cuttable, (*described,), (*made,), gates, copies, overhead)
+        alike = tuple(a for a in cuttable if uniform is True or a in (uniform or ()))
+        access = Access(domain, cuttable, (*described,), (*made,), gates, copies, overhead, alike)
         fields = self._fields(compute, tuple(refs), values, flops, workspace)
         fields["replayable"] = self.kernel.done or not once
         self._parts.append(TileKernel(**fields, access=access, merge=merge, selects=selects))

@@ -80,6 +80,7 @@ class _Channels:
             [(result, range(len(self.shape)))],
             workspace=3 * self.dtype.itemsize * prod(self.shape) * is_narrow,
             copies=False,
+            uniform=True,
             **more,
         )
 
@@ -188,7 +189,7 @@ def normalise_backward(cut: Lowering) -> None:
     if norm.is_live or of_weight or of_bias:
         sums = [norm.table(), norm.table()]
         copy = 2 * norm.dtype.itemsize * prod(norm.shape) * (norm.dtype != norm.source.layout.dtype)
-        norm.reduce(_sums, sums, tensors, [mean], gates=FIRST, workspace=copy)
+        norm.reduce(_sums, sums, tensors, [mean], gates=FIRST, workspace=copy, uniform=True)
         cut.whole(finish, [of_weight, of_bias, slope, shift], mean, inverse, scale, *sums)
     if of_source and norm.is_live:
         norm.apply(combine, of_source, tensors, [scale, slope, shift])
@@ -212,7 +213,7 @@ def layer_norm(cut: Lowering) -> None:
     if by_rows:
         operands = [(ref, trailing(ref, domain)) for ref in cut.refs]
         results = [(result, range(len(domain))) for result in cut.results]
-        return cut.tile(cut.again(), domain, operands, results, whole=axes)
+        return cut.tile(cut.again(), domain, operands, results, whole=axes, uniform=True)
     dtype, (result, mean, inverse) = exact(source.layout.dtype), cut.results
 
     def measure(part: Tensor) -> tuple[Tensor, ...]:

@@ -33,6 +33,7 @@ def pointwise(cut: Lowering) -> None:
         gates=_gates(cut),
         workspace=cut.kernel.prediction.workspace,
         copies=False,
+        uniform=True,
     )
 
 

@@ -101,6 +101,7 @@ def pool(cut: Lowering) -> None:
         lambda tile, part: geometry.run(tile, part, 0),
         *(domain, [(cut.args.self, geometry.to_image)], [(cut.result, range(len(domain)))]),
         workspace=16 * prod(domain),
+        uniform=True,
     )
     if len(cut.results) > 1:
         _indices(cut, geometry)
@@ -129,7 +130,10 @@ def _indices(cut: Lowering, geometry: _Pool) -> None:
 
     operands = [(cut.args.self, geometry.to_image)]
     cut.tile(
-        choose, domain, operands, [(choices, everywhere)], workspace=24 * prod(domain), once=True
+        *(choose, domain, operands, [(choices, everywhere)]),
+        workspace=24 * prod(domain),
+        once=True,
+        uniform=True,
     )
     cut.tile(expand, domain, [(choices, everywhere)], [(cut.results[1], everywhere)])
 

@@ -29,4 +29,5 @@ def product(cut: Lowering) -> None:
         flops=cut.kernel.prediction.flops,
         workspace=cut.kernel.prediction.workspace,
         copies=False,
+        uniform=[*batch, rows],
     )

@@ -67,9 +67,10 @@ def total(cut: Lowering) -> None:
         summed = part.sum(over.dims, keepdim=over.keepdim, dtype=dtype)
         return summed.div_(over.count) if cut.name == "mean" else summed
 
+    traits = {"gates": ((0,),), "copies": False, "uniform": True}
     if dtype == cut.result.layout.dtype:
-        return over.add(compute, cut.results, gates=((0,),), copies=False)
-    over.add(compute, [wide := over.temporary(dtype)], gates=((0,),), copies=False)
+        return over.add(compute, cut.results, **traits)
+    over.add(compute, [wide := over.temporary(dtype)], **traits)
     return cut.map(lambda part: part, cut.results, wide)
 
 

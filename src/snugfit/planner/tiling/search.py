@@ -95,7 +95,8 @@ class _Search:
                 items = grouping.loops(free, share, storable)
                 placing = Placing(study, items, grouping.recipes)
                 plans = []
-                for graph in {placing.graph(budget, visiting) for visiting in (0, free // 4)}:
+                graphs = (placing.graph(budget, visiting) for visiting in (0, free // 4))
+                for graph in dict.fromkeys(graphs):  # a set's order differs between processes
                     if plan := graph and plan_within(graph, budget, study.device, _METHODS, 0):
                         plans.append(plan)
                 found |= bool(plans)

@@ -1,0 +1,147 @@
+"""Computes a tile that repeats itself, such as one of blank background, for one period only.
+
+A constant input stays constant in a forward pass. Its gradient does not: each stride on the way
+back doubles the period.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import product
+from math import gcd, lcm, prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugfit.graph.access import Access, Box, Range, Shape, Tile, extents, whole
+from snugfit.runtime.edges import axis_order, cropped
+
+# An axis of one would lose its place in the memory format, so a constant has a period of two.
+_PERIODS = (2, 4, 8, 16, 32)
+_LEAST_GAIN = 4
+
+
+class Repeating(NamedTuple):
+    """Stands for a tile of `shape`, which is `core` over and over."""
+
+    core: Tensor
+    shape: Shape
+
+    def period(self, axis: int) -> int | None:
+        return self.core.shape[axis] if self.core.shape[axis] < self.shape[axis] else None
+
+    def dense(self) -> Tensor:
+        core = self.core
+        if core.shape == self.shape:
+            return core
+        kind = {"dtype": core.dtype, "device": core.device}
+        tile = torch.empty_permuted(self.shape, axis_order(core), **kind)  # type: ignore[arg-type]
+        filled = list(whole(core.shape))
+        cropped(tile, (*filled,)).copy_(core)
+        for axis in reversed(axis_order(core)):
+            filled[axis], done = (0, self.shape[axis]), core.shape[axis]
+            lines = cropped(tile, (*filled,))
+            while more := min(done, self.shape[axis] - done):
+                lines.narrow(axis, done, more).copy_(lines.narrow(axis, 0, more))
+                done += more
+        return tile
+
+
+Part = Tensor | Repeating
+
+
+def dense(part: Part) -> Tensor:
+    return part.dense() if isinstance(part, Repeating) else part
+
+
+def crop(part: Part, box: Box, origin: Box) -> Part:
+    """`origin` is the box that `part` covers."""
+    if isinstance(part, Tensor):
+        return cropped(part, box, origin)
+    core = part.core
+    for axis, ((start, stop), (first, _)) in enumerate(zip(box, origin, strict=True)):
+        if not (period := part.period(axis)):
+            core = core.narrow(axis, start - first, stop - start)
+            continue
+        if shift := (start - first) % period:
+            core = torch.empty_like(core).copy_(core.roll(-shift, axis))
+        core = core.narrow(axis, 0, min(period, stop - start))
+    return Repeating(core, extents(box))
+
+
+def with_repeats(access: Access, operands: list[Part]) -> list[Part]:
+    """The same operands, as `Repeating` where they are."""
+    return [
+        _folded(part, [at for at, s in enumerate(operand.spans) if s and s.axis in access.uniform])
+        for operand, part in zip(access.operands, operands, strict=True)
+    ]
+
+
+def _folded(part: Part, axes: Collection[int]) -> Part:
+    if isinstance(part, Repeating):
+        return part
+    core = part
+    for axis in axes:
+        size = core.shape[axis]
+        periods = [period for period in _PERIODS if 2 * period <= size]
+        if periods and _recurs(core, axis, periods[-1], 1):  # tissue ends here, and at once
+            fitting = (period for period in periods if _recurs(core, axis, period, size - period))
+            core = core.narrow(axis, 0, next(fitting, size))
+    return part if core.shape == part.shape else Repeating(core, tuple(part.shape))
+
+
+def _recurs(tile: Tensor, axis: int, period: int, length: int) -> bool:
+    return torch.equal(tile.narrow(axis, 0, length), tile.narrow(axis, period, length))
+
+
+def computed(
+    compute: Callable[[Tile, list[Tensor]], Sequence[Tensor]],
+    access: Access,
+    tile: Tile,
+    operands: list[Part],
+) -> Sequence[Part]:
+    periods = _periods(access, tile, operands)
+    if prod(extents(tile.box)[axis] / period for axis, period in periods.items()) < _LEAST_GAIN:
+        return compute(tile, list(map(dense, operands)))
+    shares = (
+        _shares(extent, periods.get(axis), axis in access.reduced)
+        for axis, extent in enumerate(tile.box)
+    )
+    totals: list[Tensor] = []
+    for choice in product(*shares):
+        box, counts = zip(*choice, strict=True)
+        boxes = tuple(operand.needed(box) for operand in access.operands)
+        short = [dense(crop(*each)) for each in zip(operands, boxes, tile.boxes, strict=True)]
+        parts, count = compute(Tile(box, boxes), short), prod(counts)
+        if totals:
+            for total, part in zip(totals, parts, strict=True):
+                total.add_(part, alpha=count)
+        else:
+            totals = [part if count == 1 else part.mul_(count) for part in parts]
+    pairs = zip(totals, access.results, strict=True)
+    return [Repeating(total, extents(result.made(tile.box))) for total, result in pairs]
+
+
+def _periods(access: Access, tile: Tile, operands: list[Part]) -> dict[int, int]:
+    """By axis of the domain, after how many positions the work is the same again."""
+    if not any(isinstance(part, Repeating) for part in operands):
+        return {}
+    periods = dict.fromkeys(access.uniform, _PERIODS[0])
+    for operand, part in zip(access.operands, operands, strict=True):
+        for at, (span, size) in enumerate(zip(operand.spans, operand.shape, strict=True)):
+            if span and span.axis in periods:
+                period = isinstance(part, Repeating) and part.period(at)
+                if period and span.is_inside(tile.box[span.axis], size):
+                    own = period * span.per // gcd(period * span.per, span.step)
+                    periods[span.axis] = lcm(periods[span.axis], own)
+                else:
+                    del periods[span.axis]
+    return {axis: period for axis, period in periods.items() if period < extents(tile.box)[axis]}
+
+
+def _shares(extent: Range, period: int | None, is_summed: bool) -> list[tuple[Range, int]]:
+    """The stretches of an axis that have to be computed, and how many times each counts."""
+    start, stop = extent
+    if not period:
+        return [(extent, 1)]
+    count, rest = divmod(stop - start, period) if is_summed else (1, 0)
+    return [((start, start + period), count), *[((start, start + rest), 1)] * bool(rest)]
