@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiles import close_when_tiled
+from tiles import close_when_fitted, close_when_tiled, random_tiles
 from torch import nn
 from twins import WAYS, Net, assert_saved_memory, same_when_fitted, state_of
 
@@ -120,7 +120,7 @@ def test_loss_gradients_and_buffers_are_bit_for_bit(name, way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_in_random_tiles_they_are_the_same_in_float64(name):
+def test_in_random_tiles_they_are_the_same(name):
     def program(fit):
         model, loss_of = ARCHITECTURES[name]()
         for module in fit(model.eval()).modules():  # a tiled dropout draws other numbers
@@ -128,4 +128,8 @@ def test_in_random_tiles_they_are_the_same_in_float64(name):
         (loss := loss_of(model)).backward()
         return loss.detach(), state_of(model)
 
-    close_when_tiled(program)
+    if name not in ("llama", "mixtral"):
+        close_when_tiled(program)
+        return
+    with random_tiles(0):  # their norms and their loss are float32 whatever the weights are
+        assert close_when_fitted(program, "256MiB", tolerance=1e-5).tiles > 1
