@@ -22,7 +22,7 @@ class Point(NamedTuple):
     seconds: float
 
 
-def _resident_mib(field: str) -> float:
+def resident_mib(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
@@ -34,7 +34,7 @@ def baseline(prepare: Callable[[torch.nn.Module], object] = id) -> float:
     toy(torch.randn(2, 3, 32, 32)).sum().backward()
     snugfit.release(toy)
     ctypes.CDLL(None).malloc_trim(0)
-    return _resident_mib("VmRSS")
+    return resident_mib("VmRSS")
 
 
 def point(way: str, step: Callable[[], object], before: float, steps: int = STEPS) -> Point:
@@ -44,7 +44,7 @@ def point(way: str, step: Callable[[], object], before: float, steps: int = STEP
         began = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - began)
-    return Point(way, _resident_mib("VmHWM") - before, min(seconds[1:]))
+    return Point(way, resident_mib("VmHWM") - before, min(seconds[1:]))
 
 
 def isolated(function: Callable[..., Any], *args: object) -> Any:

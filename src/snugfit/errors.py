@@ -39,5 +39,9 @@ class SlowAllocatorWarning(RuntimeWarning):
     """snugfit's CPU allocator could not be built or installed."""
 
 
+class InputError(ValueError):
+    """A file or an option cannot be used. The text says why, to the person who gave it."""
+
+
 class SourceError(RuntimeError):
     """A box of a lazy input could not be read, or one of an output could not be written."""

@@ -5,7 +5,10 @@ from typing import Any, Protocol
 
 
 class RegionSource(Protocol):
-    """A fitted model takes one of these in place of a tensor."""
+    """A fitted model takes one of these in place of a tensor.
+
+    If it has a `resident_bytes` too, that much of the budget is left for its caches.
+    """
 
     @property
     def shape(self) -> Sequence[int]: ...

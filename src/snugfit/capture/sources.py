@@ -1,8 +1,9 @@
 """Inputs that are read, and outputs that are written, box by box."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -31,6 +32,11 @@ def is_source(item: Any) -> bool:
     return isinstance(item, np.memmap) or hasattr(item, "read") or hasattr(item, "chunks")
 
 
+def resident_bytes(item: Any) -> int:
+    """The most RAM that an argument takes beside the boxes that are read from it."""
+    return getattr(item, "resident_bytes", mapped.most_resident(item)) if is_source(item) else 0
+
+
 def layout_of(source: Any, device: torch.device) -> Layout:
     try:
         shape = torch.Size(map(int, source.shape))
@@ -45,7 +51,7 @@ def layout_of(source: Any, device: torch.device) -> Layout:
 def read_lazily(tape: Tape, source: Any) -> Tensor:
     """A placeholder, and on the tape the kernel that fills it."""
     with settings.bare():
-        reader = _Reader(source, layout_of(source, tape.device))
+        reader = _Reader(source, layout_of(source, tape.device), tape.waits)
         return _record(tape, reader, "a read of the input", (), reader.layout, replayable=True)
 
 
@@ -77,8 +83,8 @@ def _record(
 class _Reader:
     """Called with no tile, it reads all."""
 
-    def __init__(self, source: Any, layout: Layout) -> None:
-        self._source, self.layout = source, layout
+    def __init__(self, source: Any, layout: Layout, waits: list[float]) -> None:
+        self._source, self.layout, self._waits = source, layout, waits
         self.rule = Rule(self._lower, "")
 
     def _lower(self, cut: Lowering) -> None:
@@ -88,7 +94,12 @@ class _Reader:
         cut.tile(self, shape, [], results, workspace=2 * self.layout.nbytes)
 
     def __call__(self, tile: Tile | None = None) -> Tensor:
-        return self._read(tile.box if tile else whole(self.layout.shape)).to(self.layout.device)
+        return self._awaited(partial(self._read, tile.box if tile else whole(self.layout.shape)))
+
+    def _awaited(self, read: Callable[[], Tensor]) -> Tensor:
+        began, part = time.perf_counter(), read()
+        self._waits.append(time.perf_counter() - began)
+        return part.to(self.layout.device)
 
     @cached_property
     def _thread(self) -> ThreadPoolExecutor:
@@ -96,7 +107,7 @@ class _Reader:
 
     def ahead(self, tile: Tile) -> Callable[[], Sequence[Tensor]]:
         future = self._thread.submit(self._read, tile.box)
-        return lambda: [future.result().to(self.layout.device)]
+        return lambda: [self._awaited(future.result)]
 
     def _read(self, box: Box) -> Tensor:
         source, slices = self._source, tuple(slice(*part) for part in box)

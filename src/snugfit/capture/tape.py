@@ -56,6 +56,7 @@ class Tape:
         self.held: dict[int, Held] = {}
         self.slots: dict[int, Slot] = {}
         self.kernels: list[Kernel] = []
+        self.waits: list[float] = []  # the seconds that compute stood still for a region source
         self.saves = 0  # how many `Saved` are alive
         self._derivatives: list[weakref.ref[Derivative]] = []
         self._earlier_derivatives = self._derivatives  # from before this call

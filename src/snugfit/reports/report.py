@@ -16,6 +16,7 @@ class Report:
     bytes_offloaded: int  # written to slower tiers
     ops_recomputed: int
     tiles: int = 1  # the most in any loop; 1 if every op ran whole
+    input_seconds: float = 0.0  # for which compute waited for region sources
 
     def __repr__(self) -> str:
         rows = {
@@ -27,4 +28,6 @@ class Report:
             "ops recomputed": str(self.ops_recomputed),
             "tiles": str(self.tiles),
         }
+        if self.input_seconds:
+            rows["waited for input"] = f"{self.input_seconds:.2f} s"
         return "\n".join(f"{name:<22}{value:>12}" for name, value in rows.items())

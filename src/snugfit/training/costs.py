@@ -11,6 +11,7 @@ from snugfit.capture.tile_kernel import TileKernel
 from snugfit.cost import Device
 from snugfit.graph import Graph
 from snugfit.graph.access import Tile, extents
+from snugfit.runtime.disk import typical_disk
 from snugfit.runtime.machine import Machine
 from snugfit.units import MiB
 
@@ -30,7 +31,8 @@ class Work(NamedTuple):
 class Costs:
     """Each kind of call is measured in two steps, since its very first run is slow."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, learns: bool = True) -> None:
+        self._learns = learns
         self._machine, self._roofline = machine, machine.describe(0).roofline
         self.measured: dict[int, Measurement] = {}
         self.step = 0
@@ -42,7 +44,8 @@ class Costs:
         self._too_low: dict[int, int] = {}  # key: the workspace that its tiles point to
 
     def wants(self, key: int) -> bool:
-        return key not in self.measured or self._due_after.get(key, self.step) < self.step
+        is_due = key not in self.measured or self._due_after.get(key, self.step) < self.step
+        return self._learns and is_due
 
     def begin(self) -> None:
         self._machine.meter.watch_op()
@@ -71,7 +74,8 @@ class Costs:
     def watching(self, kernel: TileKernel, tile: Tile, workspace: int) -> Iterator[None]:
         """Notes it if a tile takes more than its share of the whole op's `workspace`."""
         meter, access, key = self._machine.meter, kernel.access, kernel.prediction.key
-        if not meter.is_exact or (seen := hash((key, extents(tile.box)))) in self._tiles_seen:
+        seen = hash((key, extents(tile.box)))
+        if not (self._learns and meter.is_exact) or seen in self._tiles_seen:
             yield
             return
         self._tiles_seen.add(seen)
@@ -108,4 +112,12 @@ class Costs:
 
     def device(self, buffers: int) -> Device:
         slowdown = {name: took / roofline for name, (took, roofline) in self._totals.items()}
-        return replace(self._machine.describe(buffers), slowdown=slowdown)
+        device = replace(self._machine.describe(buffers), slowdown=slowdown)
+        return device if self._learns else unmeasured(device)
+
+
+def unmeasured(device: Device) -> Device:
+    typical = typical_disk()
+    rates = {"read_rate": typical.read_rate, "write_rate": typical.write_rate}
+    tiers = tuple(replace(t, **rates) if t.name == "disk" else t for t in device.tiers)  # type: ignore[arg-type]
+    return replace(device, slowdown={}, tiers=tiers)

@@ -26,6 +26,7 @@ from snugfit.training.planning import Planning
 from snugfit.training.progress import Progress
 from snugfit.training.refusal import refusal
 from snugfit.training.tiler import Tiler
+from snugfit.units import MiB
 
 _LONG_TAPE = 200  # kernels; past this, a plan costs more than evicting a little too much
 _WORTH_TILING = 0.9
@@ -50,7 +51,8 @@ class Driver:
     ) -> None:
         self.tape, self.machine, self.planning = Tape(machine.device), machine, planning
         self._count, self.tiler = census, Tiler(self.tape, planning)
-        self.costs, self.gauge, self.progress = Costs(machine), Gauge(machine.meter), Progress()
+        self.costs = Costs(machine, learns=not planning.repeatable)
+        self.gauge, self.progress = Gauge(machine.meter), Progress()
         self._performer = Performer(machine, self.costs, self.gauge)
         self.census = Census({}, 0, 0, None)
         self.unplanned = 0  # bytes held by calls that were left alone, and by mapped files
@@ -128,7 +130,8 @@ class Driver:
         if not tiling and self.tape.lingering():  # it is the user who keeps those
             tiled = self._tiled(outlook) or tiled
             tiling = self.tiler.within(tiled, device, planning.capacity)
-        if not tiling and (must_run or planning.limit is None or self.has_fitted):
+        has_learnt = bool(planning.caution) if planning.repeatable else self.has_fitted
+        if not tiling and (must_run or planning.limit is None or has_learnt):
             tiling = self.tiler.least(tiled, device)
             if tiling and planning.limit is None:
                 planning.rise_to(tiling.plan.planned_peak)
@@ -165,7 +168,8 @@ class Driver:
         if self.machine.forget_full_disk():
             device = self.costs.device(len(program.activations))
             yield program, planning.plan(program.graph, device)
-        if self.has_fitted or must_run:  # a measurement has eaten into the margin
+        # A measurement has eaten into the margin.
+        if (self.has_fitted and not planning.repeatable) or must_run:
             yield program, planning.plan(program.graph, device, use_margin=True)
 
     def _standing(self, lingering: int) -> Standing:
@@ -268,11 +272,14 @@ class Driver:
             self._performer.run(self.program.kernels[index])
 
     def learn_from_excess(self) -> None:
-        """If this step was tiled and went over, the next one is planned with more care."""
+        """If this step went over, and no op's measurement explains it, the next leaves room."""
         self.gauge.close()
         tally, planning = self.gauge.tally, self.planning
         is_over = planning.limit is not None and tally.measured_peak > planning.limit
-        if is_over and tally.tiles > 1 and not self.costs.correct_tiles():
+        if is_over and planning.repeatable:
+            # Rounded, since the last bytes of a peak depend on the timing of other threads.
+            planning.caution += 1 << (tally.measured_peak - planning.budget + MiB).bit_length()
+        elif is_over and tally.tiles > 1 and not self.costs.correct_tiles():
             self.tiler.shortfall += tally.measured_peak - planning.capacity
 
     def stop(self) -> None:

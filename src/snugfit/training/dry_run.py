@@ -12,7 +12,7 @@ from snugfit.capture.kernel import describe_site
 from snugfit.capture.rollback import Rollback
 from snugfit.capture.saving import Saver
 from snugfit.capture.sites import Sites
-from snugfit.capture.sources import is_source, read_lazily
+from snugfit.capture.sources import is_source, read_lazily, resident_bytes
 from snugfit.capture.tape import SMALL, Demand
 from snugfit.capture.tensors import Layout, bytes_by_storage, map_tensors
 from snugfit.errors import UnsupportedError
@@ -30,7 +30,9 @@ def dry_run(
     kwargs: dict[str, Any],
     machine: Machine,
     planning: Planning,
+    state_to_come: int = 0,
 ) -> Plan:
+    """`state_to_come` is the bytes of an optimizer's state."""
     device = machine.device
 
     def is_lazy(item: Any) -> bool:
@@ -72,8 +74,10 @@ def dry_run(
     args, kwargs = tuple(map(prepared, args)), {name: prepared(v) for name, v in kwargs.items()}
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     state = sum(bytes_by_storage(gradients, device).values())
-    census = Census(bytes_by_storage(weights.values(), device), state, 0, None)
+    census = Census(bytes_by_storage(weights.values(), device), state, state_to_come, None)
     driver = Driver(machine, planning, lambda _: census)
+    if device.type == "cpu":
+        driver.unplanned = sum(map(resident_bytes, (*args, *kwargs.values())))
     tape = driver.tape
     tape.weights = census.weights
     rollback = Rollback(model.modules(), device)

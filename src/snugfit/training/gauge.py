@@ -18,6 +18,7 @@ class Tally:
     bytes_offloaded: int = 0
     ops_recomputed: int = 0
     tiles: int = 1
+    input_seconds: float = 0.0
 
     def expect(self, plain_peak: int, planned_peak: int) -> None:
         self.plain_peak = max(self.plain_peak, plain_peak)

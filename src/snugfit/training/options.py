@@ -30,6 +30,8 @@ class Options:
     host_budget: int | None
     disk_budget: int | None
     write_price: float | None = None
+    # No measurement changes a plan unless a step goes over, so each run sums in the same order.
+    repeatable: bool = False
 
     def open_machine(self, device: torch.device) -> Machine:
         limits = self.host_budget, self.disk_budget, self.write_price

@@ -21,8 +21,11 @@ _REMEMBERED_OPS = 20_000
 class Planning:
     """With no budget, it gives each step the least that it can run in."""
 
-    def __init__(self, budget: int | None, methods: Collection[str], meter: Meter) -> None:
-        self.limit, self.methods = budget, methods
+    def __init__(
+        self, budget: int | None, methods: Collection[str], meter: Meter, repeatable: bool = False
+    ) -> None:
+        self.limit, self.methods, self.repeatable = budget, methods, repeatable
+        self.caution = 0  # bytes that repeatable plans leave free, since steps have gone over
         self._margin_share, self._least_margin = meter.margin_share, meter.least_margin
         self._least = 0  # the most that any plan of this step has needed
         self._last_least = 0
@@ -38,10 +41,11 @@ class Planning:
         """What a plan may fill."""
         if self.limit is None:
             return self._least
-        return int(self.limit * (1 - self._margin_share)) - self._least_margin
+        return int(self.limit * (1 - self._margin_share)) - self._least_margin - self.caution
 
     def budget_for(self, capacity: int) -> int:
-        return math.ceil((capacity + self._least_margin + 1) / (1 - self._margin_share))
+        unfilled = self._least_margin + self.caution
+        return math.ceil((capacity + unfilled + 1) / (1 - self._margin_share))
 
     def end_step(self) -> None:
         self._least, self._last_least = 0, self._least or self._last_least
@@ -91,7 +95,8 @@ def planning_for(options: Options, machine: Machine, already_taken: int) -> Plan
         free = machine.available()
         headroom = min(free // 2, max(_LEAST_HEADROOM, int(free * _AUTO_HEADROOM)))
         budget = max(1, already_taken + free - headroom)
-    return Planning(None if budget == "min" else budget, options.methods, machine.meter)
+    limit = None if budget == "min" else budget
+    return Planning(limit, options.methods, machine.meter, options.repeatable)
 
 
 def _effort(graph: Graph, device: Device) -> float:

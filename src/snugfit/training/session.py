@@ -15,13 +15,12 @@ from torch.optim import Optimizer
 from snugfit.capture import barriers, engine, interrupts, settings
 from snugfit.capture.call import capture
 from snugfit.capture.derivatives import Derivative
-from snugfit.capture.mapped import most_resident
 from snugfit.capture.program import Outlook
 from snugfit.capture.rollback import Rollback
 from snugfit.capture.saving import Saver
 from snugfit.capture.signature import Signature, Signer
 from snugfit.capture.sites import Sites
-from snugfit.capture.sources import is_source, read_lazily, write_lazily
+from snugfit.capture.sources import is_source, read_lazily, resident_bytes, write_lazily
 from snugfit.capture.takeover import Pass, Takeover
 from snugfit.capture.tape import Demand
 from snugfit.capture.tensors import storage_key
@@ -65,15 +64,15 @@ class Session:
         machine = options.open_machine(device)
         weakref.finalize(self, machine.close).atexit = False
         footprint = Footprint(roots, optimizer, device)
-        planning = planning_for(options, machine, footprint.census().present)
-        self._driver = Driver(machine, planning, footprint.census)
+        self.planning = planning_for(options, machine, footprint.census().present)
+        self._driver = Driver(machine, self.planning, footprint.census)
         self._tape = self._driver.tape
         self._saver = Saver(self._tape, self._fetch, self._end_if_idle)
         self._follower = Follower(self._driver, self._saver, self._end_training_step)
         self._plain = PlainCalls(self._driver, self._end_training_step)
         self._signer, self._experience = Signer(), Experience()
         self._recorded: list[_Recorded] = []  # the calls of this step
-        self._mapped = 0  # bytes for the pages of the files that this step reads or writes
+        self._for_sources = 0  # bytes for the caches and mapped pages of this step's sources
         self._lock = threading.RLock()
         self._busy = self._branched = self._released = False
         self.report: Report | None = None
@@ -152,8 +151,10 @@ class Session:
             driver.progress.erase()
 
         with interrupts.held(), self._working():
-            self._mapped = max([self._mapped, *map(most_resident, (*args, *kwargs.values()))])
-            driver.unplanned = self._plain.held + self._mapped
+            if self.device.type == "cpu":
+                resident = sum(map(resident_bytes, (*args, *kwargs.values())))
+                self._for_sources = max(self._for_sources, resident)
+            driver.unplanned = self._plain.held + self._for_sources
             tape.begin_call(*filterfalse(is_source, (*args, *kwargs.values())))
             driver.open_gauge()
             standing = driver.census.present + driver.census.state_to_come
@@ -315,11 +316,13 @@ class Session:
             self._tape.end_step()
         finally:
             self._busy = was_busy
-        self._recorded, self._mapped = [], 0
+        self._recorded, self._for_sources = [], 0
         driver.costs.end_step()
         driver.planning.end_step()
         driver.progress.stop()
         tally = driver.gauge.end_step()
+        tally.input_seconds = sum(self._tape.waits)
+        self._tape.waits.clear()
         if self._released:
             driver.machine.close()
         return tally

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import replace
 
 from snugfit.capture.dataflow import TiledProgram, build_dataflow
 from snugfit.capture.kernel import changed_in_place
@@ -13,6 +12,7 @@ from snugfit.cost import Device
 from snugfit.planner.tiling import Tiling, least_disk, least_tiling, tile_within
 from snugfit.runtime.disk import typical_disk
 from snugfit.runtime.extents import BLOCK
+from snugfit.training.costs import unmeasured
 from snugfit.training.planning import Planning
 from snugfit.training.refusal import LARGE, Tiled
 from snugfit.units import MiB
@@ -24,6 +24,8 @@ _REMEMBERED = 8  # plans
 
 
 class Tiler:
+    """A forward plan counts on a backward one like its forecast, so speeds are never measured."""
+
     def __init__(self, tape: Tape, planning: Planning) -> None:
         self._tape, self._planning = tape, planning
         self._tilings: OrderedDict[object, Tiling | None] = OrderedDict()
@@ -48,7 +50,7 @@ class Tiler:
         )
 
     def within(self, tiled: TiledProgram, device: Device, capacity: int) -> Tiling | None:
-        flow, device = tiled.flow, _unmeasured(device)
+        flow, device = tiled.flow, unmeasured(device)
         effort = min(_MOST_EFFORT, _EFFORT * sum(map(device.seconds, flow.graph.ops)))
         for room in dict.fromkeys((capacity - self.shortfall, capacity)):
             key = self._key(tiled, device, room)
@@ -61,14 +63,14 @@ class Tiler:
     def least(self, tiled: TiledProgram, device: Device) -> Tiling | None:
         key = self._key(tiled, device, None)
         if key not in self._tilings:
-            self._tilings[key] = least_tiling(tiled.flow, _unmeasured(device), GRAIN)
+            self._tilings[key] = least_tiling(tiled.flow, unmeasured(device), GRAIN)
         return self._tilings[key]
 
     def least_of(self, tiled: TiledProgram, device: Device) -> Tiled | None:
         """What to say in a refusal."""
         if not (tiling := self.least(tiled, device)):
             return None
-        plan, device, capacity = tiling.plan, _unmeasured(device), self._planning.capacity
+        plan, device, capacity = tiling.plan, unmeasured(device), self._planning.capacity
         disk = next((tier for tier in device.tiers if tier.name == "disk"), typical_disk())
         enough = None
         if disk.capacity < sum(buffer.nbytes for buffer in tiled.flow.graph.buffers):
@@ -86,11 +88,3 @@ class Tiler:
         elif len(self._tilings) >= _REMEMBERED:
             self._tilings.popitem(last=False)
         return key
-
-
-def _unmeasured(device: Device) -> Device:
-    """A forward plan counts on a backward one like its forecast, so both use the same speeds."""
-    typical = typical_disk()
-    rates = {"read_rate": typical.read_rate, "write_rate": typical.write_rate}
-    tiers = tuple(replace(t, **rates) if t.name == "disk" else t for t in device.tiers)  # type: ignore[arg-type]
-    return replace(device, slowdown={}, tiers=tiers)

@@ -1,0 +1,70 @@
+"""Reads the values of options, and adds those that all commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.units import parse_bytes
+
+
+def positive(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 0.5")
+    return number
+
+
+def whole(least: int, most: int = 10**6) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a whole number from {least} to {most}"
+            )
+        return int(text)
+
+    return read
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+
+def _budget(text: str) -> int | str:
+    if (word := text.strip().lower()) in ("auto", "min"):
+        return word
+    if not (nbytes := _size(text)):
+        raise argparse.ArgumentTypeError('it must be above zero; "min" finds the least')
+    return nbytes
+
+
+def add_hardware(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("memory").add_argument
+    add("--budget", type=_budget, default="auto", help="such as 8GiB; auto (the default) or min")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add("--spill-dir", metavar="FOLDER", help="on a fast disk (default: the temporary folder)")
+    add("--host-budget", type=_size, metavar="SIZE", help="the most pinned RAM to use beside a GPU")
+    add("--disk-budget", type=_size, metavar="SIZE", help="the most disk to use; 0 for none")
+
+
+def hardware_of(options: argparse.Namespace) -> dict[str, Any]:
+    """As arguments of a Runner. Raises now what would stop it later."""
+    import torch
+
+    from snugfit.training.options import read_options, supported
+
+    try:
+        device = supported(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise InputError(f"--device {options.device}: {error}") from None
+    names = "budget", "spill_dir", "host_budget", "disk_budget"
+    found = {name: getattr(options, name) for name in names}
+    read_options(**found)
+    return found | {"device": device}

@@ -1,0 +1,50 @@
+"""Opens a file with the library that reads its format."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import openslide
+
+from snugfit.errors import InputError
+from snugfit.slides.formats.picture import Picture, is_picture
+from snugfit.slides.formats.pyramid import Pyramid
+from snugfit.slides.formats.scanner import Scan
+from snugfit.slides.formats.tiff import Tiff, is_tiff
+
+
+def open_pyramid(path: Path) -> Pyramid:
+    with reading(path):
+        with path.open("rb") as file:
+            start = file.read(8)
+        vendor = openslide.OpenSlide.detect_format(path)
+        # As a generic TIFF, OpenSlide sees neither an OME-TIFF's scale nor its levels.
+        if vendor not in (None, "generic-tiff"):
+            return Scan(path)
+        if is_tiff(start):
+            return Tiff(path)
+        if is_picture(start):
+            return Picture(path, start)
+        what = "it is not a slide that OpenSlide knows, a TIFF, a PNG or a JPEG"
+        raise InputError(what if start else "it is empty")
+
+
+def verify(path: Path) -> None:
+    pyramid = open_pyramid(path)
+    with reading(path):
+        pyramid.verify()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """On a damaged file, decoders raise errors of any type, and few of them name the file."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except FileNotFoundError:
+        raise InputError(f"{path}: there is no such file") from None
+    except (IsADirectoryError, PermissionError) as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except Exception as error:
+        raise InputError(f"{path}: it is damaged or truncated ({error})") from error

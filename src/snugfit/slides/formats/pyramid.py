@@ -1,0 +1,92 @@
+"""What every format offers: levels of 8-bit RGB pixels, and perhaps a scale."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.errors import InputError
+
+Pixels = NDArray[np.uint8]  # height x width x 3
+Colour = tuple[int, int, int]
+Size = tuple[int, int]  # width and height
+Scale = tuple[float, float]  # microns per pixel, across and down
+
+WHITE: Colour = (255, 255, 255)
+LONGEST_SIDE = 500_000  # pixels: 12 cm at 40x, which is longer than a glass slide
+MOST_AT_ONCE = 2**28  # pixels that a format may have to decode in one piece
+CELL = 256
+_COARSEST = 10.0  # microns per pixel, or 2,540 dpi. Anything coarser is meant for a printer.
+
+
+class Rect(NamedTuple):
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+class Level(NamedTuple):
+    size: Size
+    cell: Size  # a grid of these decodes nothing twice
+
+
+class Header(NamedTuple):
+    path: Path
+    format: str
+    levels: tuple[Level, ...]
+    mpp: Scale | None
+    background: Colour = WHITE
+    held: int = 0  # bytes that the decoder keeps
+
+    @property
+    def size(self) -> Size:
+        return self.levels[0].size
+
+
+class Pyramid(Protocol):
+    header: Header
+
+    def decode(self, level: int, cell: Rect) -> Pixels:
+        """One of the level's cells. Several threads may call it at once."""
+
+    def verify(self) -> None:
+        """Raises if the file is cut short, as far as that is quick to see."""
+
+
+def check_size(size: Size, what: str = "its header claims") -> None:
+    if not (min(size) > 0 and max(size) <= LONGEST_SIDE):
+        raise InputError(
+            f"{what} {size[0]:,} x {size[1]:,} pixels; a side may have 1 to {LONGEST_SIDE:,}"
+        )
+
+
+def check_piece(size: Size) -> None:
+    if size[0] * size[1] > MOST_AT_ONCE:
+        raise InputError(
+            f"it claims {size[0]:,} x {size[1]:,} pixels in one piece, and the limit for that is "
+            f"{MOST_AT_ONCE:,}. Save it as a tiled TIFF."
+        )
+
+
+def cell_of(tile: Size) -> Size:
+    """Whole tiles, and enough of them to be worth a call."""
+    width = tile[0] * -(-CELL // tile[0])
+    return width, tile[1] * max(1, CELL * CELL // (width * tile[1]))
+
+
+def scale_of_resolution(across: float, down: float, microns_per_unit: float) -> Scale | None:
+    """Formats for pictures have one field for both a scale and a print size."""
+    if not (across > 0 and down > 0):
+        return None
+    scale = microns_per_unit / across, microns_per_unit / down
+    return scale if 0 < max(scale) < _COARSEST else None
+
+
+def over(background: Colour, pixels: Pixels, alpha: Pixels, premultiplied: bool = False) -> Pixels:
+    if alpha.min() == 255:
+        return pixels
+    opacity = alpha[..., None] / np.float32(255)
+    blend = (pixels if premultiplied else pixels * opacity) + np.float32(background) * (1 - opacity)
+    return np.rint(blend.clip(0, 255)).astype(np.uint8)  # type: ignore[no-any-return]

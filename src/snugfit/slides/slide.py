@@ -1,0 +1,220 @@
+"""A slide as a region source."""
+
+import math
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter
+from torch import Tensor
+
+from snugfit.errors import InputError
+from snugfit.slides import augmentation
+from snugfit.slides.cells import THREADS, Cells, cache_bytes
+from snugfit.slides.formats import open_pyramid, reading
+from snugfit.slides.formats.pyramid import (
+    CELL,
+    Colour,
+    Header,
+    Level,
+    Pixels,
+    Rect,
+    Size,
+    check_size,
+)
+from snugfit.slides.masks import Mask, own_mask, tissue_mask
+from snugfit.slides.scaling import scaled, stages
+from snugfit.slides.views import Matrix, View, stretch, warped
+from snugfit.units import MiB
+
+_SMALL = 8 * MiB  # a slide that takes no more is decoded while the one before it is in use
+_COPIES_OF_A_CELL = 8  # that a thread holds while it makes one
+_LEAST_CROP = 64  # pixels
+
+
+def open(
+    path: str | os.PathLike[str], mpp: float | None = None, *, slide_mpp: float | None = None
+) -> "Slide":
+    """A region source of 1 x 3 x height x width, with float32 colours from 0 to 1.
+
+    Args:
+        mpp: the microns per pixel to read it at. By default, it is read at level 0.
+        slide_mpp: the microns per pixel of level 0, for a file that does not say.
+    """
+    for name, value in ("mpp", mpp), ("slide_mpp", slide_mpp):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{name}={value!r}: it must be a number of microns above 0")
+    header = open_pyramid(Path(path).expanduser().absolute()).header
+    if header.mpp is None and slide_mpp:
+        header = header._replace(mpp=(slide_mpp, slide_mpp))
+    whole = View(header.size, np.eye(3))
+    slide = Slide(header, header.mpp and header.mpp[0], header.size, whole)
+    return slide if mpp is None else slide.at(mpp)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slide:
+    """What `open` returns. Its methods return new slides, and files are opened when it is read."""
+
+    header: Header
+    mpp: float | None
+    extent: Size  # of the whole slide, at `mpp`
+    view: View
+    mask: Mask | None = None
+    tint: augmentation.Tint | None = None
+    dtype: ClassVar = torch.float32
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([1, 3, self.view.size[1], self.view.size[0]])
+
+    def read(self, box: tuple[slice, ...]) -> Tensor:
+        batch, channels, rows, columns = (range(n)[s] for n, s in zip(self.shape, box, strict=True))
+        if rows.step != 1 or columns.step != 1:
+            raise ValueError("a box has no steps; open the slide at a coarser mpp instead")
+        region = torch.empty(3, len(rows), len(columns), dtype=self.dtype, device="cpu")
+        if region.numel():
+            rect = Rect(columns.start, rows.start, len(columns), len(rows))
+            self._cells.read_into(region.numpy().transpose(1, 2, 0), rect, _put_as_floats)
+        return (
+            region[None][box[0], box[1]] if (len(batch), len(channels)) != (1, 3) else region[None]
+        )
+
+    def masked(self, mask: str | os.PathLike[str] = "tissue") -> "Slide":
+        """Cropped to a mask, and one colour outside it.
+
+        `mask` is "tissue", or the path of GeoJSON contours in level-0 pixels or of a picture.
+        """
+        found = tissue_mask(self.header) if mask == "tissue" else own_mask(self.header, Path(mask))
+        left, top, right, bottom = found.image().getbbox() or (0, 0, 0, 0)
+        to_view = np.linalg.inv(self.view.to_slide) @ stretch(found.size, self.extent)
+        corners = (to_view @ [[left, right] * 2, [top, top, bottom, bottom], [1] * 4])[:2].round(6)
+        start = np.floor(corners.min(1)).clip(0, self.view.size)
+        size = (np.ceil(corners.max(1)).clip(0, self.view.size) - start).clip(_LEAST_CROP)
+        return replace(self, mask=found, view=self.view.cropped(Rect(*map(int, (*start, *size)))))
+
+    def augmented(self, seed: int | None = None, kinds: Collection[str] | None = None) -> "Slide":
+        """With one draw of each of `kinds`, which every box that is read shares.
+
+        They are "flip", "turn", "rotate", "shift", "colour" and "stain"; by default, all but
+        "rotate". With no `seed`, one is drawn from torch's generator.
+        """
+        kinds = (
+            augmentation.USUAL if kinds is None else [kinds] if isinstance(kinds, str) else kinds
+        )
+        augmentation.check_kinds(kinds)
+        rng = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
+        view = augmentation.moved(self.view, kinds, rng)
+        return replace(self, view=view, tint=augmentation.tinted(self.tint, kinds, rng))
+
+    @property
+    def resident_bytes(self) -> int:
+        """Its caches, and room for the next slide's if that is small."""
+        return self._own_bytes + min(self._own_bytes, _SMALL)
+
+    def at(self, mpp: float) -> "Slide":
+        """All of it, at another scale."""
+        with reading(self.header.path):
+            if self.header.mpp is None:
+                raise InputError(
+                    f"it states no scale, so it cannot be read at {mpp:g} microns per pixel. Give "
+                    "its own with --slide-mpp (in Python, slide_mpp=)."
+                )
+            pairs = zip(self.header.size, self.header.mpp, strict=True)
+            width, height = (max(1, round(min(side * own / mpp, 1e18))) for side, own in pairs)
+            check_size(extent := (width, height), f"at {mpp:g} microns per pixel it would have")
+        return Slide(self.header, mpp, extent, View(extent, np.eye(3)))
+
+    def on_canvas(self, width: int, height: int) -> "Slide":
+        return replace(self, view=self.view.cropped(Rect(0, 0, width, height)))
+
+    def closed(self) -> "Slide":
+        """A twin that shares no caches or files with it, so that they end with their use."""
+        return replace(self)
+
+    def coverage(self, columns: int, rows: int) -> NDArray[np.float32]:
+        """For a grid over the canvas, the share of each cell that is on the slide's mask."""
+        mask = self.mask.image() if self.mask else Image.new("L", (1, 1), 255)
+        fine = 4 if columns * rows < 2**20 else 1
+        grid = columns * fine, rows * fine
+        samples = warped(mask, grid, self._to(mask.size) @ stretch(grid, self.view.size))
+        shares = np.asarray(samples.reduce(fine), np.float32) / 255
+        return shares if shares.any() else shares + 1  # a speck that fell between the samples
+
+    def to_level_0(self) -> Matrix:
+        return self._to(self.header.size)
+
+    def prefetch(self) -> None:
+        if self._own_bytes <= _SMALL:
+            self._cells.prefetch()
+
+    def _to(self, size: Size) -> Matrix:
+        """From the view, to a picture of this size that covers the slide."""
+        return stretch(self.extent, size) @ self.view.to_slide
+
+    @property
+    def _painted(self) -> Level | None:
+        """None if the view is the slide as it is."""
+        is_plain = self.view.is_plain and self.view.size == self.extent
+        if is_plain and self.mask is None and self.tint is None:
+            return None
+        return Level(self.view.size, (CELL, CELL))
+
+    @property
+    def _own_bytes(self) -> int:
+        levels = [*stages(self.header, self.extent), *filter(None, [self._painted])]
+        cell = max(min(w, a) * min(h, d) * 3 for (w, h), (a, d) in levels)
+        whole = 3 * math.prod(levels[0].size)
+        in_flight = min(THREADS * _COPIES_OF_A_CELL * cell, whole)
+        mask = math.prod(self.mask.size) if self.mask else 0
+        return self.header.held + sum(map(cache_bytes, levels)) + in_flight + mask
+
+    @cached_property
+    def _cells(self) -> Cells:
+        cells = scaled(self.header, self.extent)
+        if not self._painted:
+            return cells
+        mask, fill = (self.mask.image(), self.mask.fill) if self.mask else (None, None)
+        tint = None if self.tint is None else augmentation.as_filter(self.tint)
+        return Cells(
+            self._painted,
+            partial(_paint, cells, self.view, mask, fill or self.header.background, tint),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without its open files, for a DataLoader's workers."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __repr__(self) -> str:
+        scale = f"{self.mpp:g} microns per pixel" if self.mpp else "level 0"
+        return f"<slide {self.header.path.name!r}, {self.shape[3]} x {self.shape[2]} at {scale}>"
+
+
+def _paint(
+    slide: Cells,
+    view: View,
+    mask: Image.Image | None,
+    fill: Colour,
+    tint: ImageFilter.Color3DLUT | None,
+    cell: Rect,
+) -> Pixels:
+    part, inside = view.cropped(cell), None
+    blank = Image.new("RGB", part.size, fill)
+    if mask:
+        inside = warped(mask, part.size, stretch(slide.level.size, mask.size) @ part.to_slide)
+        if not inside.getbbox():  # nothing is decoded
+            return np.asarray(blank)
+    image = part.render(slide, fill)
+    image = image.filter(tint) if tint else image
+    return np.asarray(Image.composite(image, blank, inside) if inside else image)
+
+
+def _put_as_floats(target: NDArray[np.float32], pixels: Pixels) -> None:
+    for channel in range(3):  # plane by plane is several times as fast
+        np.divide(pixels[..., channel], np.float32(255), out=target[..., channel])

@@ -1,0 +1,109 @@
+"""Where in a slide the evidence for a class is."""
+
+from typing import Any, NamedTuple
+
+import contourpy
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage
+
+from snugfit.slides.scaling import overview
+from snugfit.slides.slide import Slide
+from snugfit.slides.study.patches import Patches
+from snugfit.slides.study.predictions import Predictor
+from snugfit.slides.study.scores import log_odds
+from snugfit.slides.views import Matrix, stretch, warped
+
+_SMOOTHING = 64  # pixels: a single position of the map is noise
+_THUMBNAIL = 2048
+_MOST_SPOTS = 20
+_CORE, _SKIRT = 0.75, 0.4  # of a peak's height over the median: its outline, and its slopes
+_SURE = 4.0  # log-odds; a weaker peak is not drawn in the hottest colour
+_RAMP = np.array([[0, 90, 255, 0], [0, 200, 120, 110], [255, 230, 0, 150], [255, 30, 0, 175]])
+
+
+class HeatMap(NamedTuple):
+    label: str
+    evidence: NDArray[Any]  # smoothed log-odds; NaN outside the mask
+    to_level_0: Matrix
+
+
+def heat_map(predictor: Predictor, slide: Slide, label: str | None) -> HeatMap:
+    """By default, of the predicted class."""
+    model, classes = predictor.model, predictor.run.classes
+    inputs = model.inputs(slide)
+    maps = np.moveaxis(predictor.outputs(inputs | {"want": "map"}), 1, -1)
+    logits, weights = maps[..., :-1], maps[..., -1]
+    label = label or classes[predictor.logits(slide).argmax()]
+    evidence = log_odds(logits)[..., classes.index(label)]
+    if model.attention:  # what a position adds to the slide's logit, relative to an even share
+        evidence = evidence * weights * (weights[0] > 0).sum()
+    tissue, canvas = inputs["tissue"][0, 0].numpy(), slide.view.size
+    evidence, inside = evidence.mean(0), weights.mean(0) > 0
+    if isinstance(patches := inputs["pixels"], Patches):
+        inside, tissue = patches.coverage > 0, patches.coverage
+        evidence = _scattered(evidence.ravel(), inside)
+        canvas = inside.shape[1] * patches.shape[3], inside.shape[0] * patches.shape[2]
+    trust = (tissue if tissue.shape == inside.shape else inside).astype(np.float64)
+    to_view = stretch(inside.shape[::-1], canvas)
+    sums, shares = (
+        ndimage.gaussian_filter(values, _SMOOTHING / to_view[0, 0], mode="constant")
+        for values in (evidence * trust, trust)
+    )
+    smoothed = np.divide(sums, shares, out=np.full(sums.shape, np.nan), where=inside)
+    return HeatMap(label, smoothed, slide.to_level_0() @ to_view)
+
+
+def _scattered(values: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
+    grid = np.zeros(places.shape)
+    grid[places] = values
+    return grid
+
+
+def picture(heat: HeatMap, slide: Slide) -> Image.Image:
+    thumbnail = Image.fromarray(overview(slide.header, _THUMBNAIL))
+    strength = np.nan_to_num(heat.evidence / max(_SURE, np.nanmax(heat.evidence))).clip(0)
+    to_map = np.linalg.inv(heat.to_level_0) @ stretch(thumbnail.size, slide.header.size)
+    levels = Image.fromarray((strength * 255).astype(np.uint8))
+    overlay = warped(levels, thumbnail.size, to_map, Image.Resampling.BILINEAR)
+    stops = np.linspace(0, 255, len(_RAMP))
+    palette = np.stack([np.interp(range(256), stops, channel) for channel in _RAMP.T], axis=1)
+    overlay.putpalette(palette.astype(np.uint8).tobytes(), "RGBA")
+    return Image.alpha_composite(thumbnail.convert("RGBA"), overlay.convert("RGBA")).convert("RGB")
+
+
+def hot_spots(heat: HeatMap, slide: Slide) -> dict[str, Any]:
+    """GeoJSON. The strongest is always there, and the others if they speak for the class."""
+    floor = np.nanmedian(heat.evidence)
+    heights, features = np.nan_to_num(heat.evidence - floor, nan=-np.inf), list[Any]()
+    is_peak = (heights == ndimage.maximum_filter(heights, 3)) & (heights >= 0)
+    taken = np.zeros(heights.shape, bool)
+    while len(features) < _MOST_SPOTS and (free := is_peak & ~taken).any():
+        peak = np.unravel_index(np.where(free, heights, -1).argmax(), heights.shape)
+        if features and heat.evidence[peak] <= 0:
+            break
+        core, skirt = (_around(peak, heights >= s * heights[peak]) for s in (_CORE, _SKIRT))
+        outline = _outline(core & ~taken, peak, heat.to_level_0).clip(0, slide.header.size)
+        taken |= skirt
+        properties = {
+            "objectType": "annotation",
+            "name": f"hot spot {len(features) + 1}",
+            "classification": {"name": heat.label, "color": _RAMP[-1, :3].tolist()},
+            "measurements": {"log-odds": float(heat.evidence[peak])},
+        }
+        geometry = {"type": "Polygon", "coordinates": [outline.round(1).tolist()]}
+        features.append({"type": "Feature", "geometry": geometry, "properties": properties})
+    return {"type": "FeatureCollection", "features": features}
+
+
+def _around(peak: tuple[Any, ...], flags: NDArray[Any]) -> NDArray[Any]:
+    parts, _ = ndimage.label(flags)
+    return parts == parts[peak]  # type: ignore[no-any-return]
+
+
+def _outline(flags: NDArray[Any], peak: tuple[Any, ...], to_level_0: Matrix) -> NDArray[Any]:
+    region = np.pad(ndimage.binary_fill_holes(_around(peak, flags)), 1)
+    lines: Any = contourpy.contour_generator(z=region.astype(np.float64)).lines(0.5)
+    points = max(lines, key=len) - 0.5  # less the padding, and to the centres of cells
+    return points @ to_level_0[:2, :2].T + to_level_0[:2, 2]  # type: ignore[no-any-return]

@@ -1,0 +1,148 @@
+"""A model and its criterion on their device, within a budget, for as long as a Runner is open."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export.passes import move_to_device_pass
+from torch.optim import Optimizer
+
+from snugfit.capture.engine import uncompiled
+from snugfit.errors import InputError
+from snugfit.planner import Plan
+from snugfit.reports import Report
+from snugfit.training import api
+from snugfit.training.dry_run import dry_run
+from snugfit.training.fitted import Fitting
+from snugfit.training.footprint import Footprint
+from snugfit.training.options import Options, device_of, supported
+from snugfit.training.planning import planning_for
+from snugfit.training.runner.arguments import moved, spread
+from snugfit.training.runner.limits import limits_of, resolved, resumed
+
+PRECISIONS = "float32", "bfloat16"
+
+
+class Rig:
+    def __init__(
+        self,
+        model: nn.Module | str | os.PathLike[str],
+        criterion: Callable[[Any, Any], Tensor] | None,
+        optimizer: Optimizer | None,
+        options: Options,
+        device: str | int | torch.device | None,
+        precision: str,
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision={precision!r} is not one of {', '.join(PRECISIONS)}")
+        if device is None:
+            device = (device_of(model) if isinstance(model, nn.Module) else None) or "cpu"
+        self.device, self._precision = supported(device), precision
+        self.model = model if isinstance(model, nn.Module) else _exported(Path(model), self.device)
+        self.criterion, self.optimizer, self._options = criterion, optimizer, options
+        self._loss_module = criterion if isinstance(criterion, nn.Module) else None
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        return limits_of(self._options)
+
+    @contextmanager
+    def running(self, before: dict[str, Any] | None) -> Iterator[None]:
+        """`before` is the `state` of the run that this one resumes."""
+        options = resumed(self._options, before, self._conditions()) if before else self._options
+        self.model.to(self.device)
+        if self._loss_module is not None:
+            self._loss_module.to(self.device)
+        api.release(self.model)
+        self._options = resolved(options, self.device, self._footprint().census().present)
+        fitting = Fitting(uncompiled(self.model), self._options, self.optimizer, self._loss_module)
+        fitting.install()
+        cudnn = torch.backends.cudnn
+        try:
+            self._planning = fitting.session(self.device).planning
+            if before and before["budget"] == self._options.budget:
+                self._planning.caution = before["caution"]
+            # Left to itself, cuDNN picks kernels by timing, and some of those sum in any order.
+            with cudnn.flags(cudnn.enabled, False, deterministic=True, allow_tf32=cudnn.allow_tf32):
+                yield
+        finally:
+            fitting.release()
+
+    def state(self) -> dict[str, Any]:
+        return self.limits | self._conditions() | {"caution": self._planning.caution}
+
+    def _conditions(self) -> dict[str, Any]:
+        threads = torch.get_num_threads()
+        return {"device": self.device.type, "precision": self._precision, "threads": threads}
+
+    def _footprint(self) -> Footprint:
+        return Footprint([self.model], self.optimizer, self.device)
+
+    def _autocast(self) -> AbstractContextManager[None]:
+        is_narrow = self._precision == "bfloat16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_narrow)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Each module gets its own mode back, so norms that the user froze stay frozen."""
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            if "eval" not in vars(self.model):  # an exported program has its mode built in
+                self.model.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def call(self, inputs: Any) -> Any:
+        args, kwargs = spread(inputs)
+        with self._autocast():
+            return self.model(*args, **kwargs)
+
+    def loss(self, batch: Any) -> tuple[Any, Any, Tensor]:
+        """The output, the target and the loss."""
+        if not (isinstance(batch, tuple | list) and len(batch) == 2):
+            raise TypeError(f"a batch must be a pair of inputs and a target, not {batch!r:.80}")
+        if self.criterion is None:
+            raise ValueError("to evaluate, give the Runner a criterion")
+        inputs, target = moved(tuple(batch), self.device)
+        output = self.call(inputs)
+        with self._autocast():
+            return output, target, self.criterion(output, target)
+
+    def report(self) -> Report:
+        return api.report(self.model)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def plan(self, inputs: Any) -> Plan:
+        census, machine = self._footprint().census(), self._options.open_machine(self.device)
+        try:
+            planning = planning_for(self._options, machine, census.present)
+            with self._autocast():
+                args, kwargs = spread(moved(inputs, self.device))
+                state = census.state + census.state_to_come
+                return dry_run(self.model, args, kwargs, machine, planning, state)
+        finally:
+            machine.close()
+
+
+def _exported(path: Path, device: torch.device) -> nn.Module:
+    if path.suffix == ".safetensors":
+        raise InputError(
+            f"{path} holds weights, and no program. Pass the model, and then call "
+            "`runner.load` with this file."
+        )
+    with path.open("rb") as file:
+        try:
+            program = torch.export.load(file)
+        except Exception as error:
+            raise InputError(f"{path} is not a file from torch.export.save: {error}") from None
+    return move_to_device_pass(program, device).module()

@@ -1,0 +1,46 @@
+"""Which evaluation is the best, and when to stop."""
+
+import math
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Standing:
+    """How far a run has come. All of it goes into a checkpoint."""
+
+    step: int = 0
+    position: tuple[int, int] = (0, 0)  # in the training data
+    best: dict[str, float] = field(default_factory=dict)  # the metrics of the best evaluation
+    since_best: int = 0  # evaluations
+    logged: int = 0  # bytes of metrics.csv
+
+
+@dataclass(frozen=True)
+class Goal:
+    monitor: str
+    minimize: bool
+    target: float | None
+    patience: int | None
+
+    def judge(self, standing: Standing, metrics: dict[str, float]) -> bool:
+        """Takes an evaluation into account, and says whether it is the best so far."""
+        is_best = not standing.best or self._score(metrics) > self._score(standing.best)
+        standing.since_best = 0 if is_best else standing.since_best + 1
+        standing.best = metrics if is_best else standing.best
+        return is_best
+
+    def is_over(self, standing: Standing) -> bool:
+        if self.patience is not None and standing.since_best >= self.patience:
+            return True
+        if self.target is None or not standing.best:
+            return False
+        return self._signed(standing.best[self.monitor]) >= self._signed(self.target)
+
+    def _score(self, metrics: dict[str, float]) -> tuple[float, float]:
+        """The loss breaks ties, which an accuracy or an AUC on few samples often has."""
+        return self._signed(metrics[self.monitor]), -metrics["loss"]
+
+    def _signed(self, value: float) -> float:
+        if math.isnan(value):
+            return -math.inf
+        return -value if self.minimize else value

@@ -1,0 +1,60 @@
+"""Makes small slides."""
+
+import numpy as np
+import tifffile
+from PIL import Image
+
+PINK, PURPLE = (225, 140, 190), (120, 70, 160)
+
+
+def texture(width, height, seed=0):
+    """Smooth enough to compare resamplings on, and nowhere the same twice."""
+    coarse = np.random.default_rng(seed).integers(
+        0, 256, (height // 6 + 2, width // 6 + 2, 3), "u1"
+    )
+    return np.array(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
+
+
+def glass(width, height, seed=0):
+    return np.random.default_rng(seed).integers(236, 244, (height, width, 3), "u1")
+
+
+def stained(colour, width, height, seed=0):
+    noise = texture(width, height, seed).mean(2, keepdims=True) / 4 - 32
+    return (noise + colour).clip(0, 255).astype("u1")
+
+
+def halvings(pixels, count):
+    return [np.asarray(Image.fromarray(pixels).reduce(2**n)) for n in range(count)]
+
+
+def write_ome(path, levels, mpp=0.5, unit="µm"):
+    scale = {f"PhysicalSize{a}{u}": v for a in "XY" for u, v in (("", mpp), ("Unit", unit))}
+    with tifffile.TiffWriter(path, ome=True) as file:
+        file.write(levels[0], subifds=len(levels) - 1, tile=(64, 64), metadata=scale)
+        for level in levels[1:]:
+            file.write(level, subfiletype=1, tile=(64, 64))
+    return path
+
+
+def write_svs(path, levels, mpp=0.5):
+    described = f"Aperio Image Library v1\n|AppMag = 20|MPP = {mpp}"
+    with tifffile.TiffWriter(path) as file:
+        for level in levels:
+            options = {"tile": (240, 240), "compression": "jpeg", "metadata": None}
+            file.write(level, description=described, **options)
+    return path
+
+
+def region(slide, rows=slice(None), columns=slice(None)):
+    found = slide.read((slice(0, 1), slice(0, 3), rows, columns))
+    return (found[0].permute(1, 2, 0) * 255).round().byte().numpy()
+
+
+def assert_seamless(slide, seed=0):
+    """Each box is read from a twin with empty caches."""
+    whole, rng = region(slide.closed()), np.random.default_rng(seed)
+    for _ in range(4):
+        rows, columns = (slice(*sorted(rng.integers(0, n + 1, 2))) for n in whole.shape[:2])
+        np.testing.assert_array_equal(region(slide.closed(), rows, columns), whole[rows, columns])
+    return whole

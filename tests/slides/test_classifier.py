@@ -1,0 +1,117 @@
+"""The model of the commands, beside plain PyTorch and plain timm."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from slide_files import PINK, glass, stained
+from tiles import assert_close, float64
+from twins import state_of
+
+import snugfit
+from snugfit.errors import InputError
+from snugfit.slides.study.settings import Settings
+from snugfit.slides.study.training import new_model
+
+
+@pytest.fixture
+def slide(tmp_path):
+    pixels = glass(900, 800)
+    pixels[30:400, 30:450] = stained(PINK, 420, 370)
+    pixels[600:780, 650:880] = stained(PINK, 230, 180, seed=1)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    return snugfit.slides.open(tmp_path / "a.png").masked().augmented(0)
+
+
+def model_of(name, **settings):
+    model = new_model(Settings(model=name, weights="none", **settings), 3, pretrained=False)
+    with torch.no_grad():
+        for tensor in model.parameters():  # or residual branches and attention would be zero
+            tensor.add_(0.02 * torch.randn_like(tensor))
+    return model
+
+
+def whole(source):
+    return source.read(tuple(slice(0, n) for n in source.shape))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("test_resnet", {}),
+        ("test_vit", {"pool": "attention"}),
+        pytest.param("test_resnet", {"pool": "max"}, marks=pytest.mark.slow),
+        pytest.param("test_resnet", {"pool": "attention", "norm": "live"}, marks=pytest.mark.slow),
+        pytest.param("test_convnext", {"freeze": ("stem",)}, marks=pytest.mark.slow),
+        pytest.param("test_efficientnet", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_tiled_on_a_slide_it_is_plain_pytorch_on_the_pixels(name, settings, slide):
+    def step(model, pixels, tissue):
+        output = model(pixels, tissue.double())
+        output.square().sum().backward()
+        with torch.no_grad():
+            return output.detach(), state_of(model), model(pixels, tissue.double(), "map")
+
+    with float64():
+        pixels, tissue = (plain := model_of(name, **settings)).inputs(slide).values()
+        want = step(plain, whole(pixels), tissue)
+        fitted = snugfit.fit(model_of(name, **settings), "56MiB")
+        assert_close(step(fitted, pixels, tissue), want)
+    assert snugfit.report(fitted).tiles > 1
+    snugfit.release(fitted)
+    assert any(p.grad is not None and p.grad.any() for p in fitted.encoder.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "pool"),
+    [("test_resnet", "avg"), ("test_resnet", "max"), ("test_convnext", "avg"), ("test_vit", "avg")],
+)
+def test_plain_timm_gives_the_same_logits_with_its_weights(name, pool):
+    model, image = model_of(name, pool=pool).eval(), torch.rand(1, 3, 160, 160)
+    model.fit_head(torch.randn(12, model.head.in_features), torch.arange(12) % 3, torch.ones(3))
+    plain = timm.create_model(name, num_classes=3, global_pool=None if model.patch else pool)
+    plain.load_state_dict(model.for_timm())
+    want = plain.eval()((image - model.mean) / model.std)
+    torch.testing.assert_close(model(image, torch.ones(1, 1, 1, 1)), want, rtol=1e-4, atol=1e-4)
+
+
+def test_the_map_averages_to_the_logits(slide):
+    model = model_of("test_resnet", pool="attention").eval()
+    pixels, tissue = model.inputs(slide).values()
+    *logits, weights = model(whole(pixels), tissue, "map")
+    pooled = (torch.stack(logits) * weights).sum((1, 2))
+    torch.testing.assert_close(pooled, model(whole(pixels), tissue)[0])
+
+
+def test_only_patches_on_the_mask_are_encoded(slide):
+    patches = model_of("test_vit").inputs(slide)["pixels"]
+    tissue = (whole(patches) != 1).any(1).sum()
+    assert len(whole(patches)) < 0.8 * patches.coverage.size
+    assert tissue == pytest.approx((whole(slide) != 1).any(1).sum(), rel=0.02)
+
+
+def test_the_head_is_scikit_learns_logistic_regression():
+    from sklearn.linear_model import LogisticRegression
+
+    model, labels = model_of("test_resnet"), torch.arange(60) % 3
+    features = torch.randn(60, model.head.in_features) + labels[:, None]
+    model.fit_head(features, labels, torch.ones(3))
+    rows = (features - model.centre) / model.spread
+    theirs = LogisticRegression(C=5 / rows.shape[1], tol=1e-8).fit(rows, labels)
+    np.testing.assert_allclose(model.head.weight.detach(), theirs.coef_, atol=1e-3)
+
+
+def test_frozen_norms_stay_frozen_in_training_mode():
+    for norm, is_live in ("frozen", False), ("live", True):
+        assert model_of("test_resnet", norm=norm).eval().train().encoder.bn1.training is is_live
+
+
+def test_freezing():
+    encoder = model_of("test_resnet", freeze=("layer[12]", "bn1.weight")).encoder
+    frozen = {name for name, p in encoder.named_parameters() if not p.requires_grad}
+    assert {name.partition(".")[0] for name in frozen} == {"layer1", "layer2", "bn1"}
+    assert "bn1.bias" not in frozen
+    with pytest.raises(InputError, match=r"matches nothing.*layer4"):
+        model_of("test_resnet", freeze=("blocks",))
