@@ -233,7 +233,7 @@ def test_predictions_from_arrays_images_and_an_exported_file(tmp_path):
 
 def test_an_output_larger_than_the_budget_comes_back_whole():
     model, x = nn.Conv2d(1, 16, 3), torch.randn(1, 1, 600, 600)
-    with snugfit.Runner(model, "16MiB") as runner, pytest.warns(snugfit.BudgetWarning):
+    with snugfit.Runner(model, "16MiB") as runner:
         (found,) = runner.predict(x)
     torch.testing.assert_close(found.output, model(x).detach())
 

@@ -57,7 +57,7 @@ def test_tiled_on_a_slide_it_is_plain_pytorch_on_the_pixels(name, settings, slid
     with float64():
         pixels, tissue = (plain := model_of(name, **settings)).inputs(slide).values()
         want = step(plain, whole(pixels), tissue)
-        fitted = snugfit.fit(model_of(name, **settings), "56MiB")
+        fitted = snugfit.fit(model_of(name, **settings), "36MiB" if plain.patch else "56MiB")
         assert_close(step(fitted, pixels, tissue), want)
     assert snugfit.report(fitted).tiles > 1
     snugfit.release(fitted)
@@ -87,9 +87,11 @@ def test_the_map_averages_to_the_logits(slide):
 
 def test_only_patches_on_the_mask_are_encoded(slide):
     patches = model_of("test_vit").inputs(slide)["pixels"]
-    tissue = (whole(patches) != 1).any(1).sum()
+    tissue = (whole(patches) != 1).any(1).sum().item()
     assert len(whole(patches)) < 0.8 * patches.coverage.size
-    assert tissue == pytest.approx((whole(slide) != 1).any(1).sum(), rel=0.02)
+    assert tissue == pytest.approx(
+        (whole(slide.on_canvas(999, 999)) != 1).any(1).sum().item(), 0.01
+    )
 
 
 def test_the_head_is_scikit_learns_logistic_regression():

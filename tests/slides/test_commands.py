@@ -170,14 +170,8 @@ def test_a_run_of_version_1_opens(tmp_path):
     found = open_run(tmp_path)
     assert (found.classes, found.mpp, found.settings.epochs) == (["=tumour", "normal"], 1, 2)
     names = {key.partition(".")[0] for key in new_model(found.settings, 2, False).state_dict()}
-    assert names == {
-        "mean",
-        "std",
-        "centre",
-        "spread",
-        "encoder",
-        "head",
-    }  # as its checkpoints have
+    in_its_checkpoints = {"mean", "std", "centre", "spread", "encoder", "head"}
+    assert names == in_its_checkpoints
 
 
 @pytest.mark.slow

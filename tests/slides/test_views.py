@@ -37,7 +37,9 @@ def test_resampling_equals_a_resize_of_the_whole(mpp, flat):
     slide = slides.open(flat, mpp)
     size = round(450 / mpp), round(350 / mpp)
     want = Image.fromarray(RGB).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
-    assert abs(assert_seamless(slide).astype(int) - np.asarray(want)).max() <= 1
+    gaps = abs(assert_seamless(slide).astype(int) - np.asarray(want))
+    assert gaps.max() <= 2  # each of Pillow's two passes rounds to 8 bits
+    assert gaps.mean() < 0.05
 
 
 @pytest.mark.parametrize(("mpp", "level"), [(0.5, 0), (0.9, 0), (1, 1), (1.5, 1), (2, 2), (9, 2)])

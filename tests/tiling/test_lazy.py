@@ -156,3 +156,13 @@ def test_what_is_no_array_is_named():
     with pytest.raises(TypeError, match=r"a Source of shape .* and dtype 'pixels' is no tensor"):
         model(source)
     snugfit.release(model)
+
+
+def test_an_output_that_is_made_whole_beyond_the_budget_gives_a_warning():
+    model, x = snugfit.fit(nn.Conv2d(1, 16, 3), "16MiB"), torch.randn(1, 1, 600, 600)
+    with torch.no_grad():
+        output = model(x)
+    with pytest.warns(snugfit.BudgetWarning):
+        whole = output.numpy()
+    snugfit.release(model)
+    torch.testing.assert_close(torch.from_numpy(whole), model(x).detach())

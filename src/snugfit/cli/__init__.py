@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
             return options.command(options) or 0
     except _EXPECTED as error:
         _complain(str(error))

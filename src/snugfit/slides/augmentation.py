@@ -64,7 +64,7 @@ def tinted(tint: Tint | None, kinds: Collection[str], rng: np.random.Generator) 
 
 
 def as_filter(tint: Tint) -> ImageFilter.Color3DLUT:
-    return ImageFilter.Color3DLUT(_KNOTS, tint)  # type: ignore[arg-type]
+    return ImageFilter.Color3DLUT(_KNOTS, tint)
 
 
 def _rotation(angle: float) -> NDArray[np.float64]:

@@ -34,8 +34,8 @@ def scaled(header: Header, size: Size) -> Cells:
     if factor > 1:
         cells = Cells(rest[0], partial(_reduced, cells, factor))
     if rest:
-        steps = [have / factor / want for have, want in zip(level.size, size, strict=True)]
-        cells = Cells(rest[-1], partial(_resized, cells, *steps))
+        across, down = (have / factor / want for have, want in zip(level.size, size, strict=True))
+        cells = Cells(rest[-1], partial(_resized, cells, across, down))
     return cells
 
 

@@ -181,9 +181,12 @@ class Session:
             self._signer.ignore_counters(rollback.counters())
             node = weakref.ref(nodes[-1][1]) if nodes else None
             self._recorded.append(_Recorded(signature, standing, self._branched, node))
+        self._end_if_inferring()
+        return result
+
+    def _end_if_inferring(self) -> None:
         if not self._follower.active and not any(call.node for call in self._recorded):
             self._end_step()
-        return result
 
     def _take_over(self) -> None:
         """Once a step is tiled, its backward pass has to be recorded too."""
@@ -268,8 +271,10 @@ class Session:
         slot = self._tape.slots.get(storage_key(tensor))
         if slot and slot.deferred and not self.recording:
             with self._lock, interrupts.held(), settings.bare(), self._working():
+                self._driver.open_gauge()
                 self._meet(Outlook(Demand("a stand-in", hand_over=(slot,))), must_run=True)
                 self._driver.stop()
+            self._end_if_inferring()
         elif slot:
             barriers.read(tensor)
 

@@ -10,7 +10,7 @@ from snugfit.errors import InputError
 from snugfit.slides.formats.picture import Picture, is_picture
 from snugfit.slides.formats.pyramid import Pyramid
 from snugfit.slides.formats.scanner import Scan
-from snugfit.slides.formats.tiff import Tiff, is_tiff
+from snugfit.slides.formats.tiff import Tiff, check_header, is_tiff
 
 
 def open_pyramid(path: Path) -> Pyramid:
@@ -20,7 +20,12 @@ def open_pyramid(path: Path) -> Pyramid:
         vendor = openslide.OpenSlide.detect_format(path)
         # As a generic TIFF, OpenSlide sees neither an OME-TIFF's scale nor its levels.
         if vendor not in (None, "generic-tiff"):
-            return Scan(path)
+            try:
+                return Scan(path)
+            except openslide.OpenSlideError:
+                if is_tiff(start):
+                    check_header(path)  # it may have a better reason
+                raise
         if is_tiff(start):
             return Tiff(path)
         if is_picture(start):

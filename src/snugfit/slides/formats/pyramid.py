@@ -87,6 +87,6 @@ def scale_of_resolution(across: float, down: float, microns_per_unit: float) -> 
 def over(background: Colour, pixels: Pixels, alpha: Pixels, premultiplied: bool = False) -> Pixels:
     if alpha.min() == 255:
         return pixels
-    opacity = alpha[..., None] / np.float32(255)
-    blend = (pixels if premultiplied else pixels * opacity) + np.float32(background) * (1 - opacity)
+    opacity, behind = alpha[..., None] / np.float32(255), np.array(background, np.float32)
+    blend = pixels * (1 if premultiplied else opacity) + behind * (1 - opacity)
     return np.rint(blend.clip(0, 255)).astype(np.uint8)  # type: ignore[no-any-return]

@@ -29,12 +29,23 @@ from snugfit.slides.formats.pyramid import (
 
 _MICRONS = {"m": 1e6, "cm": 1e4, "mm": 1e3, "µm": 1.0, "um": 1.0, "nm": 1e-3}
 _MICRONS |= dict.fromkeys(["\N{GREEK SMALL LETTER MU}m", "\\u00B5m", "micron", "microns"], 1.0)
-_UNITS = {RESUNIT.INCH: 25_400.0, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3}
+_UNITS: dict[int, float] = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETER: 1e3}
 _GREY = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE
 
 
 def is_tiff(start: bytes) -> bool:
     return start[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def check_header(path: Path) -> None:
+    with tifffile.TiffFile(path) as file:
+        _check_first_page(file)
+
+
+def _check_first_page(file: tifffile.TiffFile) -> None:
+    if not file.pages:
+        raise InputError("it is truncated: the index of its pixels is missing")
+    check_size((file.pages.first.imagewidth, file.pages.first.imagelength))
 
 
 def check_complete(path: Path) -> None:
@@ -53,9 +64,7 @@ class Tiff:
     def __init__(self, path: Path) -> None:
         self._file = file = tifffile.TiffFile(path)
         weakref.finalize(self, file.close)
-        if not file.pages:
-            raise InputError("it is truncated: the index of its pixels is missing")
-        check_size((file.pages.first.imagewidth, file.pages.first.imagelength))
+        _check_first_page(file)
         # Labels and overviews are series too.
         series = max(file.series, key=lambda s: s.keyframe.imagewidth * s.keyframe.imagelength)
         self._levels: list[list[Any]] = [list(level.pages) for level in series.levels]

@@ -27,7 +27,7 @@ class Attention(nn.Module):
         nn.init.zeros_(self.score.weight)
 
     def forward(self, features: Tensor, tissue: Tensor) -> Tensor:
-        scores = self.score(self.content(features).tanh() * self.gate(features).sigmoid())
+        scores: Tensor = self.score(self.content(features).tanh() * self.gate(features).sigmoid())
         return (scores.to(tissue.dtype) + tissue.log()).flatten().softmax(0).view_as(tissue)
 
 
@@ -48,7 +48,7 @@ class Classifier(nn.Module):
             self.register_buffer(name, torch.tensor(encoder.pretrained_cfg[name]).view(1, -1, 1, 1))
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
-        self.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).train()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -22,7 +22,8 @@ class Patches:
 
     def read(self, box: tuple[slice, ...]) -> Tensor:
         which, channels, rows, columns = box
-        found = torch.empty([len(range(n)[s]) for n, s in zip(self.shape, box, strict=True)])
+        shape = [len(range(n)[s]) for n, s in zip(self.shape, box, strict=True)]
+        found = torch.empty(shape, dtype=self.dtype, device="cpu")
         for patch, (top, left) in zip(found, self._corners[which], strict=True):
             down = slice(top + rows.start, top + rows.stop)
             across = slice(left + columns.start, left + columns.stop)

@@ -74,4 +74,4 @@ def header_line(classes: Sequence[str], *more: str) -> str:
 
 
 def prediction_line(name: str, logits: NDArray[Any], classes: Sequence[str], *more: str) -> str:
-    return csv_line([name, classes[logits.argmax()], *softmax(logits).tolist(), *more])
+    return csv_line([name, classes[int(logits.argmax())], *softmax(logits).tolist(), *more])

@@ -60,12 +60,18 @@ def copied(result: Any) -> Any:
     """The budget counts a model's own outputs while they live, so another thread gets copies."""
 
     def copy(tensor: Tensor) -> Tensor:
-        if owner := owner_of(tensor):
-            owner.make_real(tensor)
-        return tensor.detach().clone()
+        if not (owner := owner_of(tensor)):
+            return tensor.detach().clone()
+        whole = torch.empty(tensor.shape, dtype=_for_numpy(tensor.dtype), device="cpu")
+        owner.write(tensor, whole.numpy())
+        return whole
 
     return map_tensors(copy, result)
 
 
 def on_host(result: Any) -> Any:
-    return map_tensors(lambda t: (t.float() if t.dtype is torch.bfloat16 else t).cpu(), result)
+    return map_tensors(lambda tensor: tensor.to("cpu", _for_numpy(tensor.dtype)), result)
+
+
+def _for_numpy(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype is torch.bfloat16 else dtype

@@ -100,7 +100,7 @@ class Runner:
             raise RuntimeError("this Runner has been entered already")
         with ExitStack() as stack:
             last = self._claim_folder(stack)
-            stack.enter_context(self._rig.running(last and last["rig"]))
+            stack.enter_context(self._rig.running(last["rig"] if last else None))
             if last:
                 for name, part in self._stateful().items():
                     part.load_state_dict(last[name])
