@@ -9,8 +9,9 @@ demo: .venv/.ready
 test: .venv/.ready
 	$(BIN)/python -m pytest -q -m "not slow and not gpu"
 
+# Two processes of one thread: these tests are mostly Python, which a second thread does not speed up.
 test-slow: .venv/.ready
-	$(BIN)/python -m pytest -q -m "slow and not gpu"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "slow and not gpu"
 
 test-all: test test-slow
 

@@ -57,7 +57,7 @@ def test_tiled_on_a_slide_it_is_plain_pytorch_on_the_pixels(name, settings, slid
     with float64():
         pixels, tissue = (plain := model_of(name, **settings)).inputs(slide).values()
         want = step(plain, whole(pixels), tissue)
-        fitted = snugfit.fit(model_of(name, **settings), "36MiB" if plain.patch else "56MiB")
+        fitted = snugfit.fit(model_of(name, **settings), "42MiB" if plain.patch else "56MiB")
         assert_close(step(fitted, pixels, tissue), want)
     assert snugfit.report(fitted).tiles > 1
     snugfit.release(fitted)
