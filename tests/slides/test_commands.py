@@ -1,6 +1,7 @@
 """From a sheet to a heat map, through the command line."""
 
 import csv
+import io
 import json
 import random
 import shutil
@@ -110,6 +111,12 @@ def test_the_hot_spot_is_on_the_tumour_in_level_0_pixels(trained, cohort, tmp_pa
         assert image.size == (488, 360)
         red, _, blue = image.getpixel((195, 115))
         assert red > blue + 40
+
+
+def test_a_name_that_the_terminal_cannot_show_is_no_error(trained, cohort, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii"))
+    assert run("predict", trained, cohort / "0.ome.tif", "--output", tmp_path / "é.csv") == 0
+    assert rb"\xe9.csv" in shown.getvalue()
 
 
 def test_no_output_replaces_an_input(trained, cohort, tmp_path, capsys):

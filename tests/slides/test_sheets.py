@@ -38,6 +38,7 @@ SAVED = {
     "spaces": CLEAN.replace(",", " ,\N{NO-BREAK SPACE} "),
     "quotes": CLEAN.replace("b.svs,malin", '"b.svs", "malin"'),
     "capitals": CLEAN.replace("slide,label", "Slide,LABEL").replace("bénin,test", "Bénin,Test"),
+    "wide letters": CLEAN.replace("bénin,test", "\uff42énin,\uff54est"),
     "title and empty rows": "Study 12, export\n\n" + CLEAN.replace("\n", "\n,,,\n\n"),
     "other columns": CLEAN.replace("\n", ",note\n"),
     "loose accents": CLEAN.replace("bénin", unicodedata.normalize("NFD", "bénin")),

@@ -163,6 +163,7 @@ def test_a_mask_may_be_a_smaller_picture_of_ones(flat, tmp_path):
         ("[]", "marks nothing"),
         (json.dumps({"type": "Polygon", "coordinates": [square(5000, 5000, 9)]}), "marks nothing"),
         (json.dumps({"type": "Polygon", "coordinates": [square(0, 0, 1e30)]}), "far outside"),
+        (json.dumps({"type": "Polygon", "coordinates": [[[None, 1]] * 3]}), "not a number"),
         (json.dumps({"type": "Polygon", "coordinates": [[1, 2]]}), "three or more"),
     ],
 )

@@ -71,6 +71,8 @@ def _ring(points: Any) -> np.ndarray[Any, Any]:
     ring = np.array(points, np.float64)
     if ring.ndim != 2 or len(ring) < 3 or ring.shape[1] < 2:
         raise InputError("a ring of a polygon must have three or more points, each an x and a y")
+    if np.isnan(ring).any():
+        raise InputError("a polygon has a coordinate that is not a number")
     if not (abs(ring) <= 2 * LONGEST_SIDE).all():
         raise InputError("a polygon has a point far outside any slide")
     return ring[:, :2]

@@ -70,7 +70,7 @@ def is_label_sheet(path: Path) -> bool:
 
 
 def folded(text: str) -> str:
-    return _tidy(text).casefold()
+    return _tidy(unicodedata.normalize("NFKC", text)).casefold()
 
 
 def _trimmed(text: str) -> str:
@@ -107,10 +107,10 @@ def _with_one_spelling(rows: list[Row]) -> list[Row]:
     """Labels that differ only in case are one, spelt the commonest way. A blank one is ""."""
     counts = Counter(row.label for row in rows)
     by_rarity = sorted(counts, key=lambda label: (counts[label], label))
-    spellings = {label.casefold(): label for label in by_rarity}
+    spellings = {folded(label): label for label in by_rarity}
     blanks = _BLANKS if "+" in counts else _BLANKS | _DASHES  # beside a plus, a dash is a minus
     spellings |= dict.fromkeys(blanks, "")
-    return [row._replace(label=spellings[row.label.casefold()]) for row in rows]
+    return [row._replace(label=spellings[folded(row.label)]) for row in rows]
 
 
 def _problems(rows: list[Row]) -> list[str]:
