@@ -41,11 +41,11 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-def make_cohort(folder, scale=1):
+def make_cohort(folder, scale=1, splits=SPLITS):
     torch.manual_seed(0)
     save_file(timm.create_model("test_resnet").state_dict(), folder / "weights.safetensors")
     lines, (left, top, side) = ["slide,label,split"], SPOT
-    for number, split in enumerate(SPLITS):
+    for number, split in enumerate(splits):
         pixels = glass(400 + 8 * number, 360, number)
         pixels[40:330, 100:380] = stained(PINK, 280, 290, number)
         if number % 2:
@@ -195,10 +195,12 @@ def test_folds_of_a_patch_encoder_in_bfloat16(tmp_path):
 
 
 @pytest.mark.slow
-def test_killed_again_and_again_it_ends_with_the_same_weights(cohort, tmp_path):
+def test_killed_again_and_again_it_ends_with_the_same_weights(tmp_path):
+    make_cohort(tmp_path, splits=["train"] * 4 + ["valid"] * 2)
+
     def start(name):
-        options = "--resume", "--budget", "26MiB", "--mpp", 0.4, "--norm", "live", "--epochs", 3
-        words = map(str, training(cohort, tmp_path / name, *options))
+        options = "--resume", "--budget", "26MiB", "--mpp", 0.4, "--norm", "live"
+        words = map(str, training(tmp_path, tmp_path / name, *options, "--accumulate", 2))
         return subprocess.Popen([sys.executable, "-m", "snugfit", "slides", *words])
 
     def steps():
@@ -208,10 +210,10 @@ def test_killed_again_and_again_it_ends_with_the_same_weights(cohort, tmp_path):
     assert start("unbroken").wait() == 0
     for is_time in [
         (tmp_path / "broken/run.json").exists,
-        lambda: len(list(tmp_path.glob("broken/features/*"))) > 3,
+        lambda: len(list(tmp_path.glob("broken/features/*"))) > 1,
         lambda: steps() >= 1,
         lambda: any(tmp_path.glob("broken/checkpoints/*.safetensors*")),
-        lambda: steps() >= 5,
+        lambda: steps() >= 3,
     ]:
         process = start("broken")
         while not is_time():

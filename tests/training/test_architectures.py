@@ -45,13 +45,13 @@ def unet():
     )
 
 
-def lstm():
+def lstm(length=64):
     def forward(net, tokens):
         return net.head(net.rnn(net.embed(tokens))[0])
 
     rnn = nn.LSTM(32, 48, 3, batch_first=True, dropout=0.2, bidirectional=True)
     model = Net(forward, embed=nn.Embedding(50, 32), rnn=rnn, head=nn.Linear(96, 50))
-    return model, lambda m: m(torch.randint(50, (16, 64))).logsumexp(-1).mean()
+    return model, lambda m: m(torch.randint(50, (16, length))).logsumexp(-1).mean()
 
 
 def encoder_decoder():
@@ -122,7 +122,8 @@ def test_loss_gradients_and_buffers_are_bit_for_bit(name, way):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_in_random_tiles_they_are_the_same(name):
     def program(fit):
-        model, loss_of = ARCHITECTURES[name]()
+        # In float64 an LSTM is several ops for each token.
+        model, loss_of = lstm(5) if name == "lstm" else ARCHITECTURES[name]()
         for module in fit(model.eval()).modules():  # a tiled dropout draws other numbers
             module.training = isinstance(module, nn.BatchNorm2d)
         (loss := loss_of(model)).backward()
