@@ -82,7 +82,7 @@ class Pages {
       if (users_[page]++ == NONE && !idle_.erase(page)) absent.push_back(page);
     }
     for (size_t page : absent) {
-      bool crowded = idle_.size() > SPARE_PAGES || (!idle_.empty() && resident() >= ceiling_);
+      bool crowded = idle_.size() > spare() || (!idle_.empty() && resident() >= ceiling_);
       if (!crowded || !move_idle_page_to(page)) ++resident_;
     }
     if (!absent.empty()) trim(ceiling_);
@@ -109,6 +109,8 @@ class Pages {
   static constexpr unsigned UNTOUCHED = 0, NONE = 1;  // a page's count of users starts at one
 
   char* address(size_t page) const { return base_ + page * PAGE; }
+  // A small budget has no room for them, beside the code that kernels generate for each shape.
+  size_t spare() const { return std::min(SPARE_PAGES, ceiling_ / PAGE / 32); }
   size_t take_idle_page() { return idle_.extract(std::prev(idle_.end())).value(); }
 
   bool move_idle_page_to(size_t page) {
