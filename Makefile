@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two processes of one thread: the tests are mostly Python, which a second thread does not speed up.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-slow test-all lint bench gpu-check
 
@@ -7,11 +9,10 @@ demo: .venv/.ready
 	$(BIN)/python examples/micrograph.py
 
 test: .venv/.ready
-	$(BIN)/python -m pytest -q -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not gpu"
 
-# Two processes of one thread: these tests are mostly Python, which a second thread does not speed up.
 test-slow: .venv/.ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "slow and not gpu"
+	$(PYTEST) -m "slow and not gpu"
 
 test-all: test test-slow
 

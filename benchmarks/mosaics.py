@@ -22,7 +22,7 @@ from snugfit.cli import main as snugfit
 
 PATCH, GRID, BLOCK = 96, 6, 3
 SLIDES = {"train": ("train", 400), "test": ("valid", 100)}  # and the patches that they are made of
-BUDGET = "240MiB"  # Adam's state, the weights and their gradients take 171
+BUDGET = "256MiB"  # Adam's state, the weights and their gradients take 171; untiled, it needs 268
 
 
 def assemble(archive: Path, folder: Path) -> dict[str, tuple[int, int]]:

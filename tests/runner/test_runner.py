@@ -215,6 +215,17 @@ def test_after_a_step_that_went_over_plans_leave_room_also_when_resumed(tmp_path
         assert second._rig.state()["caution"] == first._rig.state()["caution"] >= 4 * 2**20
 
 
+def test_a_plan_counts_the_gradients_of_earlier_batches_once():
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
+    x, weights = torch.randn(256, 256), 8 * 257 * 256 * 4
+    with snugfit.Runner(model, "64MiB", optimizer=torch.optim.SGD(model.parameters())) as runner:
+        first, later = (runner.plan(x, accumulate=n).planned_peak for n in (1, 2))
+        assert all(p.grad is None for p in model.parameters())
+        model(x).sum().backward()
+        assert runner.plan(x).planned_peak == later
+    assert first + weights / 2 < later <= first + weights
+
+
 def test_predictions_from_arrays_images_and_an_exported_file(tmp_path):
     model, pixels = parts()[0].eval(), np.random.default_rng(0).integers(0, 256, (8, 8, 3), "u1")
     x = torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous() / 255

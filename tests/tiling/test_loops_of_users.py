@@ -269,3 +269,12 @@ def test_the_next_step_runs_after_an_error_in_the_backward_pass():
         return train(model, image())
 
     close_when_tiled(program)
+
+
+def test_accumulating_takes_no_second_copy_of_all_gradients():
+    model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(16)))
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    x = torch.empty(4000, 768, device="meta")  # 12 MiB, beside 72 of weights and gradients
+    whole = Net(lambda net, x: net.layers(x).square().mean(), layers=model)
+    assert snugfit.plan(whole, (x,), budget="110MiB", disk_budget=0).tiles > 1

@@ -48,7 +48,7 @@ def run(budget, methods=None, source="torch.randn(4, 24, 256, 256)", disk_budget
 
 @pytest.mark.parametrize("methods", [None, pytest.param("recompute", marks=pytest.mark.slow)])
 def test_resident_memory_stays_within_the_budget(methods):
-    peak, report, stderr = run("200MiB", methods)
+    peak, report, stderr = run("200MiB", methods, OMP_NUM_THREADS="2")
     assert peak <= 200 * MiB + LIBRARIES < report["plain_peak"] / 2
     assert report["measured_peak"] == pytest.approx(peak, rel=0.2)
     assert not stderr

@@ -73,15 +73,19 @@ class _Walk:
         queued = set(nodes)
         queue = [(-node._sequence_nr(), id(node), node) for node in queued]
         heapq.heapify(queue)
+        senders = _count_senders(queued)
         while queue:
             node = heapq.heappop(queue)[2]
             for target in self._visit(node):
                 if target not in queued and derivative_of(target):
                     queued.add(target)
                     heapq.heappush(queue, (-target._sequence_nr(), id(target), target))
-        for target, ports in self._arrived.items():
-            for gradient in ports.values():
-                self._leave(target, gradient)
+            for target, _ in node.next_functions:
+                senders[target] -= 1
+                if not senders[target] and _accumulates(target):  # the engine does so at once
+                    self._leave(target)
+        for target in list(self._arrived):
+            self._leave(target)
 
     def _visit(self, node: Node) -> list[Node]:
         derivative = derivative_of(node)
@@ -147,10 +151,27 @@ class _Walk:
         wanted = node._input_metadata[port]
         return torch.empty(wanted.shape, dtype=wanted.dtype, device=self._tape.device)
 
-    def _leave(self, target: Node, gradient: Tensor) -> None:
-        leaf = getattr(target, "variable", None)
-        if leaf is not None and leaf.grad is not None:
-            gradient.sum()  # like adding it to the old one, this needs all of it once
-            self._tape.kernels[-1].parts = []
-        elif not (value := self._tape.slot_of(gradient).value).external:
-            self.gradients.append(value)
+    def _leave(self, target: Node) -> None:
+        for gradient in self._arrived.pop(target, {}).values():
+            if _accumulates(target):
+                gradient.sum()  # like adding it to the old one, this needs all of it once
+                self._tape.kernels[-1].parts = []
+            elif not (value := self._tape.slot_of(gradient).value).external:
+                self.gradients.append(value)
+
+
+def _accumulates(node: Node) -> bool:
+    leaf = getattr(node, "variable", None)
+    return leaf is not None and leaf.grad is not None
+
+
+def _count_senders(nodes: Collection[Node]) -> Counter[Node]:
+    """The edges that lead to each node."""
+    counts, seen, stack = Counter[Node](), set(nodes), list(nodes)
+    while stack:
+        for target, _ in stack.pop().next_functions:
+            counts[target] += 1
+            if target is not None and target not in seen and derivative_of(target):
+                seen.add(target)
+                stack.append(target)
+    return counts

@@ -144,7 +144,7 @@ class Slide:
         fine = 4 if columns * rows < 2**20 else 1
         grid = columns * fine, rows * fine
         samples = warped(mask, grid, self._to(mask.size) @ stretch(grid, self.view.size))
-        shares = (np.asarray(samples.reduce(fine)) / 255).astype(np.float32)
+        shares: NDArray[np.float32] = (np.asarray(samples.reduce(fine)) / 255).astype(np.float32)
         return shares if shares.any() else shares + 1  # a speck that fell between the samples
 
     def to_level_0(self) -> Matrix:

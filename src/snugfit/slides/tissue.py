@@ -38,7 +38,7 @@ def find_tissue(pixels: Pixels) -> Flags:
     found = _grown(~_grown(~found, 1), 1 + _MARGIN)  # dust goes, and the rest gets a margin
     holes = ndimage.binary_fill_holes(found) & ~found
     found |= _in_small_parts(holes, min(_LARGEST_HOLE, found.size // 16))  # fat, and lumens
-    return np.logical_and(found, ~ink)
+    return np.asarray(found & ~ink, bool)
 
 
 def _is_ink(red: NDArray[Any], green: NDArray[Any], blue: NDArray[Any]) -> Flags:

@@ -80,23 +80,24 @@ class _Convolution:
         self._cut.tile(
             *(compute, windows.layout.shape, operands, [(result, [None] * len(self._pointwise))]),
             gates=((gate,),),
-            **self._costs(windows),
+            **self._costs(windows, _WEIGHT_COPIES - 1),  # a result's copy is counted anyway
         )
 
     def _add(self, compute: Any, result: Value, windows: Ref | Value, operands: Any) -> None:
         self._cut.tile(
             *(compute, result.layout.shape, operands, [(result, self._pointwise)]),
             gates=FIRST * (len(operands) == 2),
-            **self._costs(windows),
+            **self._costs(windows, _WEIGHT_COPIES),
         )
 
-    def _costs(self, windows: Ref | Value) -> dict[str, Any]:
+    def _costs(self, windows: Ref | Value, copies: int) -> dict[str, Any]:
         weight = self._weight.layout
+        overhead = copies * weight.nbytes  # the whole op's workspace has these copies in it
         return {
             "whole": [1],
             "flops": 2 * windows.layout.numel * prod(weight.shape[1:]),
-            "workspace": self._cut.kernel.prediction.workspace,
-            "overhead": _WEIGHT_COPIES * weight.nbytes,
+            "workspace": max(0, self._cut.kernel.prediction.workspace - overhead),
+            "overhead": overhead,
             "uniform": True,
         }
 

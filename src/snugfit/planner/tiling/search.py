@@ -22,6 +22,7 @@ _METHODS = ("offload",)  # what is recomputed has been chosen, tile by tile
 _RENTS = (0.5, 1, 2, 4, 8, 16, 64, 256, 1e9)  # times the seconds that the average byte took to make
 _SECONDS_PER_CALL = 4e-5  # effort is counted, not timed, so that planning is deterministic
 _ROOMY = 1.05  # a thriftier plan is worth looking for only if the tiers are nearly full
+_ROOMY_TRIES = 3  # with room in the tiers, storing less seldom makes a step fit
 _PATIENCE = 10.0  # seconds to look for a first plan
 
 
@@ -89,7 +90,8 @@ class _Search:
         if free <= 0:
             return
         storable = max([free // 2, *(tier.capacity for tier in study.tiers)])
-        for grouping in self._groupings(storable, self._outside + int(0.8 * free)):
+        groupings = self._groupings(storable, self._outside + int(0.8 * free))
+        for tried, grouping in enumerate(groupings, 1):
             found = False
             for share in (0.4, 0.2, 0.7) if study.tiers else (0.9, 0.5):
                 items = grouping.loops(free, share, storable)
@@ -101,7 +103,7 @@ class _Search:
                         plans.append(plan)
                 found |= bool(plans)
                 yield self._tiling(min(plans, key=self.price), items) if plans else None
-            if found and grouping.most_held * _ROOMY < self._outside:
+            if (found or tried >= _ROOMY_TRIES) and grouping.most_held * _ROOMY < self._outside:
                 return
 
     def least(self) -> Tiling | None:

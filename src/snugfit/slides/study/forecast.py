@@ -30,7 +30,8 @@ def forecast(runner: Runner, model: Classifier, cohort: Cohort, settings: Settin
     slide = cohort.slides[largest].closed()
     if "rotate" in settings.augment:
         slide = slide.on_canvas(*[int(sum(slide.view.size) / 2**0.5) + 1] * 2)
-    plan, budget = runner.plan(model.inputs(slide)), runner.limits["budget"]
+    plan = runner.plan(model.inputs(slide), accumulate=settings.accumulate)
+    budget = runner.limits["budget"]
     train, valid = (
         settings.epochs * sum(pixels[at] for split in cohort.splits for at in split[part])
         for part in (0, 1)

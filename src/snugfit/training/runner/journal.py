@@ -3,6 +3,7 @@
 import csv
 import math
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -50,6 +51,9 @@ class Journal:
             self._file.truncate(kept := min(length, self._file.tell()))
             if not kept:
                 csv.writer(self._file).writerow(["step", "metric", "value"])
+            # TensorBoard reads files by name, and names are in order only from second to second.
+            if any(folder.glob(f"tensorboard/*.tfevents.{int(time.time())}.*")):
+                time.sleep(1)
             self._board = SummaryWriter(folder / "tensorboard", purge_step=step + 1)
 
     def record(self, step: int, split: str, given: Mapping[str, SupportsFloat]) -> dict[str, float]:

@@ -122,13 +122,26 @@ class Rig:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def plan(self, inputs: Any) -> Plan:
+    def plan(self, inputs: Any, accumulates: bool) -> Plan:
+        """A batch that adds to earlier gradients has them in memory from its start."""
+        trained = (p for p in self.model.parameters() if p.requires_grad)
+        lacking = [p for p in trained if accumulates and p.grad is None]
+        try:
+            for parameter in lacking:
+                parameter.grad = torch.empty_like(parameter)
+            return self._plan(inputs)
+        finally:
+            for parameter in lacking:
+                parameter.grad = None
+
+    def _plan(self, inputs: Any) -> Plan:
         census, machine = self._footprint().census(), self._options.open_machine(self.device)
         try:
             planning = planning_for(self._options, machine, census.present)
             with self._autocast():
                 args, kwargs = spread(moved(inputs, self.device))
-                state = census.state + census.state_to_come
+                gradients = Footprint([self.model], None, self.device).census().state
+                state = census.state - gradients + census.state_to_come
                 return dry_run(self.model, args, kwargs, machine, planning, state)
         finally:
             machine.close()

@@ -234,10 +234,11 @@ class Runner:
         """Gives the model the weights in a checkpoint."""
         self.model.load_state_dict(Checkpoint(Path(checkpoint))["model"])
 
-    def plan(self, inputs: Any) -> Plan:
+    def plan(self, inputs: Any, *, accumulate: int = 1) -> Plan:
         """Plans a training step on `inputs`, with the optimizer's state, and runs nothing."""
         self._drain()
-        return self._rig.plan(inputs)
+        _check_counts(1, accumulate=accumulate)
+        return self._rig.plan(inputs, accumulates=accumulate > 1)
 
     def _drain(self) -> Drain:
         if not self._open:
