@@ -199,7 +199,7 @@ def test_killed_again_and_again_it_ends_with_the_same_weights(tmp_path):
     make_cohort(tmp_path, splits=["train"] * 4 + ["valid"] * 2)
 
     def start(name):
-        options = "--resume", "--budget", "26MiB", "--mpp", 0.4, "--norm", "live"
+        options = "--resume", "--budget", "20MiB", "--mpp", 0.6, "--norm", "live"
         words = map(str, training(tmp_path, tmp_path / name, *options, "--accumulate", 2))
         return subprocess.Popen([sys.executable, "-m", "snugfit", "slides", *words])
 
