@@ -54,7 +54,7 @@ class Convolution(NamedTuple):
             return 0
         if source.device.type != "cpu":  # cuDNN takes what it is allowed, and can do with this
             return source.nbytes + result.nbytes + 2 * weight.nbytes
-        if not self._uses_onednn():  # every window is unfolded into a column
+        if would_unfold(source, weight, self.geometry):
             columns = self.windows.nbytes // self.windows.shape[1] * prod(weight.shape[1:])
             columns *= groups if len(source.shape) == 5 else 1
             copies = groups > 1 or not (source.is_contiguous and result.is_contiguous)
@@ -75,14 +75,17 @@ class Convolution(NamedTuple):
         reordered = source.nbytes if read_as_it_is else _blocked(source, groups)
         return weights + reordered + _blocked(result, groups) + spread
 
-    def _uses_onednn(self) -> bool:
-        layouts = list(self[:2])
-        if len(self.source.shape) == 3:  # torch would copy a line that is not contiguous
-            _, channels, length = self.source.shape
-            layouts[0] = self.source._replace(stride=(channels * length, length, 1))
-        with settings.bare():
-            source, weight = (layout.placeholder(layout.span) for layout in layouts)
-            return uses_onednn(source, weight, self.geometry)
+
+def would_unfold(source: Layout, weight: Layout, geometry: Geometry) -> bool:
+    """Without oneDNN, a CPU copies every window into a column."""
+    if source.device.type != "cpu":
+        return False
+    if len(source.shape) == 3:  # torch would copy a line that is not contiguous
+        _, channels, length = source.shape
+        source = source._replace(stride=(channels * length, length, 1))
+    with settings.bare():
+        tensors = source.placeholder(source.span), weight.placeholder(weight.span)
+        return not uses_onednn(*tensors, geometry)
 
 
 def uses_onednn(source: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> bool:

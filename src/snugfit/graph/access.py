@@ -136,10 +136,11 @@ class Access(NamedTuple):
     operands: tuple[Operand, ...]
     results: tuple[Result, ...]
     gates: tuple[tuple[int, ...], ...] = ()  # where one of these sets of operands is zero, so is it
-    copies: bool = True  # its kernel may copy tiles into a layout that it likes
+    copies: int = 1  # how often its kernel may copy tiles into a layout that it likes
     overhead: int = 0  # workspace that does not shrink with the tile
     # Axes on which it treats every position alike, and adds up the parts if it reduces them.
     uniform: tuple[int, ...] = ()
+    unfolds: int | None = None  # an operand whose halo takes workspace as the rest of it does
 
     @property
     def reduced(self) -> set[int]:
@@ -158,15 +159,15 @@ class Access(NamedTuple):
 
     def scratch(self, tile: Tile, workspace: int) -> int:
         """The workspace of a tile, given that of the whole op."""
-        nbytes = int(workspace * self.share(tile)) + self.overhead
+        share = self.share(tile)
+        if (at := self.unfolds) is not None:
+            share = max(share, volume(tile.boxes[at]) / prod(self.operands[at].shape))
+        nbytes = int(workspace * share) + self.overhead
         if not self.copies:
             return nbytes
         pairs = zip(self.operands, tile.boxes, strict=True)
-        return (
-            nbytes
-            + self.made(tile)
-            + sum([volume(b) * o.itemsize for o, b in pairs if any(o.spans)])
-        )
+        read = sum([volume(box) * operand.itemsize for operand, box in pairs if any(operand.spans)])
+        return nbytes + self.copies * (read + self.made(tile))
 
 
 class Dataflow(NamedTuple):

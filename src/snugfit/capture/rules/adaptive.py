@@ -68,4 +68,4 @@ def adaptive_max_backward(cut: Lowering) -> None:
         return result.zero_().index_put_((*where[:lead], *local), part[where], accumulate=True)
 
     operands = [(gradient, kept), (cut.args.indices, kept)]
-    cut.tile(compute, layout.shape, operands, [(cut.result, range(len(kept)))], copies=False)
+    cut.tile(compute, layout.shape, operands, [(cut.result, range(len(kept)))], copies=0)

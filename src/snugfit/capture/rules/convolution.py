@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from snugfit.capture.convolution import Geometry
+from snugfit.capture.convolution import Geometry, would_unfold
 from snugfit.capture.rules.boxes import channels_last, each, empty_channels_last, refit
 from snugfit.capture.rules.detours import gradient_of, windows_of
 from snugfit.capture.rules.lowering import FIRST, Lowering
@@ -44,6 +44,10 @@ class _Convolution:
         reaches = ((size - 1) * step for size, step in zip(kernel, self._dilation, strict=True))
         self._axes = list(map(_Axis, self._stride, padding, reaches))
         self._pointwise = [0, None, *range(2, 2 + len(kernel))]
+        source = cut.args.input.layout
+        geometry = Geometry(*(getattr(cut.args, name) for name in Geometry._fields))
+        takes_detour = len(kernel) == 3 and source.dtype.itemsize >= 4
+        self._unfolds = not takes_detour and would_unfold(source, self._weight.layout, geometry)
 
     def windows(self, result: Value, image: Ref, bias: Ref | None) -> None:
         def compute(tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -68,7 +72,8 @@ class _Convolution:
         spans: list[Any] = [0, None]
         for at, (stride, padding, reach) in enumerate(self._axes, 2):
             spans.append(Span(at, 1, stride, padding - reach + stride - 1, padding))
-        self._add(compute, result, windows, [(windows, spans), *self._weights(bias)])
+        operands = [(windows, spans), *self._weights(bias)]
+        self._add(compute, result, windows, operands, unfolds=0 if self._unfolds else None)
 
     def weight(self, result: Value, image: Ref, windows: Ref, gate: int) -> None:
         def compute(tile: Tile, part: Tensor, gradient: Tensor) -> Tensor:
@@ -83,11 +88,14 @@ class _Convolution:
             **self._costs(windows, _WEIGHT_COPIES - 1),  # a result's copy is counted anyway
         )
 
-    def _add(self, compute: Any, result: Value, windows: Ref | Value, operands: Any) -> None:
+    def _add(
+        self, compute: Any, result: Value, windows: Ref | Value, operands: Any, **more: Any
+    ) -> None:
         self._cut.tile(
             *(compute, result.layout.shape, operands, [(result, self._pointwise)]),
             gates=FIRST * (len(operands) == 2),
             **self._costs(windows, _WEIGHT_COPIES),
+            **more,
         )
 
     def _costs(self, windows: Ref | Value, copies: int) -> dict[str, Any]:
@@ -98,6 +106,8 @@ class _Convolution:
             "flops": 2 * windows.layout.numel * prod(weight.shape[1:]),
             "workspace": max(0, self._cut.kernel.prediction.workspace - overhead),
             "overhead": overhead,
+            # To unfold a volume, torch copies it back out of channels last.
+            "copies": 2 if self._unfolds and len(self._axes) == 3 else 1,
             "uniform": True,
         }
 

@@ -82,7 +82,7 @@ def _in_cells(cut: Lowering, result: Value, fill: Callable[..., object]) -> None
         *(compute, layout.shape, [(seed, [])], [(result, range(len(sizes)))]),
         flops=_FLOPS * layout.numel,
         overhead=_CELL * 8,
-        copies=False,
+        copies=0,
     )
 
 

@@ -92,7 +92,8 @@ class Lowering:
         flops: int = 0,
         workspace: int = 0,
         overhead: int = 0,
-        copies: bool = True,
+        copies: int = 1,
+        unfolds: int | None = None,
         selects: bool = False,
         once: bool = False,
         uniform: bool | Collection[int] = (),
@@ -123,7 +124,8 @@ class Lowering:
             made.append(Result(shape, value.layout.dtype.itemsize, tuple(kept)))
         gates = gates if self.kernel.backward else ()
         alike = tuple(a for a in cuttable if uniform is True or a in (uniform or ()))
-        access = Access(domain, cuttable, (*described,), (*made,), gates, copies, overhead, alike)
+        traits = gates, copies, overhead, alike, unfolds
+        access = Access(domain, cuttable, (*described,), (*made,), *traits)
         fields = self._fields(compute, tuple(refs), values, flops, workspace)
         fields["replayable"] = self.kernel.done or not once
         self._parts.append(TileKernel(**fields, access=access, merge=merge, selects=selects))
@@ -228,7 +230,7 @@ class Lowering:
         spans = [None if axis is None else shifted(axis, box[axis][0]) for axis in places]
         everywhere = range(len(box))
         operands: Any = [(Ref(change.old, layout), everywhere), (self.result, spans)]
-        self.tile(insert, layout.shape, operands, [(change.new, everywhere)], copies=False)
+        self.tile(insert, layout.shape, operands, [(change.new, everywhere)], copies=0)
 
 
 def as_ref(source: Ref | Value) -> Ref:

@@ -79,7 +79,7 @@ class _Channels:
             *(compute, self.shape, self._operands(tensors, tables)),
             [(result, range(len(self.shape)))],
             workspace=3 * self.dtype.itemsize * prod(self.shape) * is_narrow,
-            copies=False,
+            copies=0,
             uniform=True,
             **more,
         )

@@ -32,7 +32,7 @@ def pointwise(cut: Lowering) -> None:
         [(result, range(len(domain))) for result in cut.results],
         gates=_gates(cut),
         workspace=cut.kernel.prediction.workspace,
-        copies=False,
+        copies=0,
         uniform=True,
     )
 

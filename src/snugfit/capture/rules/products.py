@@ -28,6 +28,6 @@ def product(cut: Lowering) -> None:
         gates=() if bias else EITHER,
         flops=cut.kernel.prediction.flops,
         workspace=cut.kernel.prediction.workspace,
-        copies=False,
+        copies=0,
         uniform=[*batch, rows],
     )

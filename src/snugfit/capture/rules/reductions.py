@@ -67,7 +67,7 @@ def total(cut: Lowering) -> None:
         summed = part.sum(over.dims, keepdim=over.keepdim, dtype=dtype)
         return summed.div_(over.count) if cut.name == "mean" else summed
 
-    traits = {"gates": ((0,),), "copies": False, "uniform": True}
+    traits = {"gates": ((0,),), "copies": 0, "uniform": True}
     if dtype == cut.result.layout.dtype:
         return over.add(compute, cut.results, **traits)
     over.add(compute, [wide := over.temporary(dtype)], **traits)

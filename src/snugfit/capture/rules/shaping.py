@@ -33,7 +33,7 @@ def cat(cut: Lowering) -> None:
             there.copy_(part)
         return result
 
-    cut.tile(compute, domain, operands, [(cut.result, everywhere)], copies=False)
+    cut.tile(compute, domain, operands, [(cut.result, everywhere)], copies=0)
 
 
 @rule("constant_pad_nd", _PLACED)
@@ -46,7 +46,7 @@ def pad(cut: Lowering) -> None:
         return refit(part, have, tile.box, cut.args.value)
 
     operands = [(cut.args.self, [shifted(axis, by) for axis, by in enumerate(before)])]
-    cut.tile(compute, domain, operands, [(cut.result, range(len(domain)))], copies=False)
+    cut.tile(compute, domain, operands, [(cut.result, range(len(domain)))], copies=0)
 
 
 @rule("slice_backward select_backward", _PLACED)
@@ -66,7 +66,7 @@ def unslice(cut: Lowering) -> None:
 
     span = Span(dim, per=step, low=step - 1 - start, high=-start)
     operands = [(gradient, [span if axis == dim else axis for axis in everywhere])]
-    cut.tile(compute, domain, operands, [(cut.result, everywhere)], gates=FIRST, copies=False)
+    cut.tile(compute, domain, operands, [(cut.result, everywhere)], gates=FIRST, copies=0)
 
 
 @rule("pixel_shuffle pixel_unshuffle", "by whole groups of pixels")
