@@ -94,8 +94,7 @@ class _Convolution:
         self._cut.tile(
             *(compute, result.layout.shape, operands, [(result, self._pointwise)]),
             gates=FIRST * (len(operands) == 2),
-            **self._costs(windows, _WEIGHT_COPIES),
-            **more,
+            **self._costs(windows, _WEIGHT_COPIES) | more,
         )
 
     def _costs(self, windows: Ref | Value, copies: int) -> dict[str, Any]:
