@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugfit.capture.convolution import Geometry, would_unfold
 from snugfit.capture.rules.boxes import channels_last, each, empty_channels_last, refit
-from snugfit.capture.rules.detours import gradient_of, windows_of
+from snugfit.capture.rules.detours import can_be_sliced, gradient_of, windows_of
 from snugfit.capture.rules.lowering import FIRST, Lowering
 from snugfit.capture.rules.table import rule
 from snugfit.capture.tile_kernel import exact
@@ -44,10 +44,9 @@ class _Convolution:
         reaches = ((size - 1) * step for size, step in zip(kernel, self._dilation, strict=True))
         self._axes = list(map(_Axis, self._stride, padding, reaches))
         self._pointwise = [0, None, *range(2, 2 + len(kernel))]
-        source = cut.args.input.layout
+        source, weight = cut.args.input.layout, self._weight.layout
         geometry = Geometry(*(getattr(cut.args, name) for name in Geometry._fields))
-        takes_detour = len(kernel) == 3 and source.dtype.itemsize >= 4
-        self._unfolds = not takes_detour and would_unfold(source, self._weight.layout, geometry)
+        self._unfolds = not can_be_sliced(source) and would_unfold(source, weight, geometry)
 
     def windows(self, result: Value, image: Ref, bias: Ref | None) -> None:
         def compute(tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snugfit.capture.convolution import Geometry, uses_onednn
 from snugfit.capture.rules.boxes import channels_last, empty_channels_last, refit
+from snugfit.capture.tensors import Layout
 from snugfit.graph.access import whole
 
 _WIDEST_DEPTHWISE = 3
@@ -71,10 +72,13 @@ def _by_columns(windows: Tensor, image: Tensor, weight: Tensor, geometry: Geomet
     return weight
 
 
-def _would_unfold(image: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+def can_be_sliced(image: Tensor | Layout) -> bool:
     # In a narrow type, each partial sum would be rounded. Its kernel does not depend on the shape.
-    is_wide_volume = image.dim() == 5 and image.is_cpu and image.itemsize >= 4
-    return is_wide_volume and not uses_onednn(image, weight, geometry)
+    return len(image.shape) == 5 and image.dtype.itemsize >= 4
+
+
+def _would_unfold(image: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    return image.is_cpu and can_be_sliced(image) and not uses_onednn(image, weight, geometry)
 
 
 def _flat(geometry: Geometry) -> Geometry:
