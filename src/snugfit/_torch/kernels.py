@@ -11,21 +11,15 @@ is_flash_attention_enabled = _C._get_flash_sdp_enabled
 is_efficient_attention_enabled = _C._get_mem_efficient_sdp_enabled
 is_deterministic = _C._get_deterministic_algorithms
 convolution_backend = _C._select_conv_backend
-
-
-def has_avx512() -> bool:
-    return torch.cpu._is_avx512_supported()
-
-
-def onednn_memory_format(source: Tensor, weight: Tensor) -> Any:
-    """Returns the memory format in which oneDNN would compute a convolution."""
-    onednn = _C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
-    return _C._conv_determine_backend_memory_format(source, weight, onednn)
+has_avx512: Callable[[], bool] = torch.cpu._is_avx512_supported
+when_cuda_starts: Callable[[Callable[[], Any]], None] = torch.cuda._lazy_call
 
 
 def configure_allocator(settings: str) -> None:
     _C._accelerator_setAllocatorSettings(settings)
 
 
-def when_cuda_starts(function: Callable[[], Any]) -> None:
-    torch.cuda._lazy_call(function)
+def onednn_memory_format(source: Tensor, weight: Tensor) -> Any:
+    """Returns the memory format in which oneDNN would compute a convolution."""
+    onednn = _C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
+    return _C._conv_determine_backend_memory_format(source, weight, onednn)

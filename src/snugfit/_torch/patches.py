@@ -1,13 +1,25 @@
-"""Temporary changes to torch, which are taken back in reverse order."""
+"""Temporary changes to torch and to attributes, which are taken back in reverse order."""
 
 import ctypes
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils import _python_dispatch
+
+
+@contextmanager
+def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives an attribute another value until the end of a block."""
+    old = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old)
 
 
 class Patches:

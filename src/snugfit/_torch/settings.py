@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import _C
 
+from snugfit._torch.dispatch import no_autocast, no_dispatch_modes, no_torch_function
+
 Settings = tuple[Any, ...]
 
 _PRECISIONS = [("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv")]
@@ -51,5 +53,5 @@ def applied(wanted: Settings) -> Iterator[None]:
 @contextmanager
 def bare() -> Iterator[None]:
     """Sends ops straight to their kernels, past modes, subclasses and autocast."""
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableAutocast():
+    with no_dispatch_modes(), no_torch_function(), no_autocast():
         yield

@@ -1,7 +1,7 @@
 """Private properties of tensors and storages."""
 
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -29,6 +29,15 @@ lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 storage_at: Callable[[int, torch.device, int], Any] = _C._construct_storage_from_data_pointer
 swap_tensors: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 set_conjugate, set_negative = _C._set_conj, _C._set_neg
+# Makes C++ raise a message when it asks where the data of the storage with this key is.
+forbid_access: Callable[[int, str], None] = _C._set_storage_data_ptr_access_error_msg
+allow_access: Callable[[int], None] = _C._clear_storage_data_ptr_access_error_msg
+tensor_users: Callable[[Any], int] = methodcaller("_use_count")  # Python's references count as one
+is_view: Callable[[Tensor], bool] = methodcaller("_is_view")
+# Whether it is the zero of forward-mode autograd, which has no memory.
+is_zero_tensor: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
+sparse_indices: Callable[[Tensor], Tensor] = methodcaller("_indices")  # also if it is uncoalesced
+sparse_values: Callable[[Tensor], Tensor] = methodcaller("_values")
 rebuild_tensor = torch._utils._rebuild_tensor_v2
 rebuild_parameter = torch._utils._rebuild_parameter_with_state
 
@@ -41,38 +50,6 @@ SHARE_CUDA = "_share_cuda_"  # the method of a storage that makes its handle for
 swap_memory: Callable[[UntypedStorage, UntypedStorage], None] | None = getattr(
     UntypedStorage, "_swap_data_ptr_", None
 )
-
-
-def forbid_access(key: int, message: str) -> None:
-    """Makes C++ raise `message` when it asks where this storage's data is."""
-    _C._set_storage_data_ptr_access_error_msg(key, message)
-
-
-def allow_access(key: int) -> None:
-    _C._clear_storage_data_ptr_access_error_msg(key)
-
-
-def tensor_users(tensor: Any) -> int:
-    """Counts the references to the tensor itself, Python's as one."""
-    return int(tensor._use_count())
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
-
-
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Returns whether a tensor is forward-mode autograd's zero, which has no memory."""
-    return tensor._is_zerotensor()
-
-
-def sparse_indices(tensor: Tensor) -> Tensor:
-    """Returns a sparse tensor's indices. Unlike `indices`, it accepts an uncoalesced one."""
-    return tensor._indices()
-
-
-def sparse_values(tensor: Tensor) -> Tensor:
-    return tensor._values()
 
 
 def has_hooks(tensor: Tensor) -> bool:

@@ -90,6 +90,10 @@ def is_paged(tensor: Tensor) -> bool:
     return paged.owner_of(tensor) is not None
 
 
+def has_pages(model: nn.Module) -> bool:
+    return any(map(is_paged, model.parameters()))
+
+
 def page_of(tensor: Tensor) -> Hashable:
     """Returns a key that is the same for tensors that share memory, paged or not."""
     with no_torch_function():

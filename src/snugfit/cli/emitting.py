@@ -1,10 +1,9 @@
 """The options of `snugfit emit`. It imports what it needs when it runs."""
 
 import argparse
-from importlib import import_module
 from typing import Any
 
-from snugfit.cli.values import path, size
+from snugfit.cli.values import add_command, path, size
 
 _SWITCHES = {
     "--caller-buffers": "NAME_run takes the inputs and outputs, which are then not in the arena",
@@ -18,11 +17,7 @@ _SWITCHES = {
 def add_commands(parent: Any) -> None:
     summary = "write a .tflite model as C for a microcontroller, in the least RAM"
     usage = "snugfit emit MODEL.tflite --output DIR --name NAME [options]"
-    parser = parent.add_parser(
-        "emit", help=summary, description=summary, usage=usage, allow_abbrev=False
-    )
-    module = "snugfit.cli.emitting_command"
-    parser.set_defaults(command=lambda options: import_module(module).emit(options))
+    parser = add_command(parent, "emit", "emitting_command", summary, usage)
     add = parser.add_argument
     add("model", metavar="MODEL.tflite", type=path)
     add("--output", metavar="DIR", type=path, required=True, help="the folder for the files")

@@ -1,9 +1,8 @@
 """The options of `snugfit pack`. It imports what it needs when it runs."""
 
-from importlib import import_module
 from typing import Any
 
-from snugfit.cli.values import path, positive, size
+from snugfit.cli.values import add_command, path, positive, size
 
 SECONDS_TO_LOWER, SECONDS_TO_FIT = 2, 30
 
@@ -14,12 +13,7 @@ def add_commands(parent: Any) -> None:
         "snugfit pack PROBLEM.csv --output SOLUTION.csv [options]\n"
         "       snugfit pack [PROBLEM.csv] --check SOLUTION.csv [--capacity N] [--html FILE]"
     )
-    parser = parent.add_parser(
-        "pack", help=summary, description=summary, usage=usage, allow_abbrev=False
-    )
-    module = "snugfit.cli.packing_command"
-    parser.set_defaults(command=lambda options: import_module(module).pack(options))
-    add = parser.add_argument
+    add = add_command(parent, "pack", "packing_command", summary, usage).add_argument
     columns = "with the columns id, lower, upper and size, and perhaps alignment"
     add("problem", metavar="PROBLEM.csv", type=path, nargs="?", help=columns)
     add("--output", metavar="SOLUTION.csv", type=path, help="the same rows, each with an offset")

@@ -14,11 +14,11 @@ from snugfit.tables import as_text
 
 
 def pack(options: argparse.Namespace) -> None:
-    is_check = options.check is not None
+    is_check, output = options.check is not None, options.output
     inputs = [given for given in (options.problem, options.check) if isinstance(given, Path)]
-    if is_check and options.output:  # the command that made the file, with --check added
-        inputs, options.output = [*inputs, options.output], None
-    if not inputs or not (is_check or options.output):
+    if is_check and output:  # the command that made the file, with --check added
+        inputs, output = [*inputs, output], None
+    if not inputs or not (is_check or output):
         raise InputError("name a PROBLEM.csv and --output SOLUTION.csv, or --check SOLUTION.csv")
     if len(inputs) > 2:
         raise InputError("--check names the solution and writes none; leave out --output")
@@ -30,14 +30,14 @@ def pack(options: argparse.Namespace) -> None:
     ]:
         text = f"{unheld[0]} ends as it starts, so it is never held and may overlap any buffer"
         warnings.warn(f"{text} (rows like it: {len(unheld):,})", stacklevel=1)
-    outputs = {"--output": options.output, "--html": options.html}
+    outputs = {"--output": output, "--html": options.html}
     check_outputs({option: path for option, path in outputs.items() if path}, inputs)
 
     if is_check:
         placement = _checked(sheet, options.capacity, inputs[-1])
     else:
         placement = _placed(sheet, options.capacity, options.time_limit)
-    texts = {options.output: solution_text(sheet, placement.offsets)} if options.output else {}
+    texts = {output: solution_text(sheet, placement.offsets)} if output else {}
     if options.html:
         from snugfit.reports.html.buffer_map import buffer_map  # slow to import
 

@@ -1,10 +1,9 @@
 """The options of `snugfit plan`, `ops` and `devices`. They import what they need when they run."""
 
 import argparse
-from importlib import import_module
 from typing import Any
 
-from snugfit.cli.values import budget, path, size
+from snugfit.cli.values import add_command, budget, path, size
 
 _MODELS = (
     "timm:NAME, hf:NAME_OR_FOLDER, package.module:function, file.py:function, FILE.pt2 or "
@@ -15,11 +14,7 @@ _METHODS = ("offload", "recompute", "tile")
 
 def add_commands(parent: Any) -> None:
     def command(name: str, summary: str, usage: str | None = None) -> Any:
-        added = parent.add_parser(
-            name, help=summary, description=summary, usage=usage, allow_abbrev=False
-        )
-        module = "snugfit.cli.predicting_commands"
-        added.set_defaults(command=lambda options: getattr(import_module(module), name)(options))
+        added = add_command(parent, name, "predicting_commands", summary, usage)
         added.add_argument("--json", action="store_true", help="print one JSON object")
         return added
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import snugfit
-from snugfit.cli import device_table
+from snugfit.cli import device_table, values
 from snugfit.cli.outputs import check_outputs, prints_diverted
 from snugfit.cli.shapes import model_and_shapes
 from snugfit.cost.catalog import presets
@@ -78,7 +78,7 @@ def _planned(model: str, shapes: list[str], options: Namespace) -> Analysis:
         return snugfit.plan(model, _inputs(shapes), **_given(options, *_OF_A_PLAN))
     from snugfit.integrations import tflite
 
-    return tflite.plan(_expanded(model), **_for_tflite(options, *_OF_A_PLAN))
+    return tflite.plan(values.path(model), **_for_tflite(options, *_OF_A_PLAN))
 
 
 def _ops(model: str | None, shapes: list[str], options: Namespace) -> object:
@@ -86,7 +86,7 @@ def _ops(model: str | None, shapes: list[str], options: Namespace) -> object:
         return snugfit.ops(model, _inputs(shapes), **_given(options, *_OF_A_STEP))
     from snugfit.integrations import tflite
 
-    return tflite.ops(_expanded(model), **_for_tflite(options, *_OF_A_STEP))
+    return tflite.ops(values.path(model), **_for_tflite(options, *_OF_A_STEP))
 
 
 def _check_config(model: str | None, options: Namespace) -> None:
@@ -122,10 +122,8 @@ def _inputs(shapes: list[str]) -> list[Any]:
 
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:
-    values = {name: getattr(options, name) for name in names}
-    return {
-        name: value for name, value in values.items() if value is not None and value is not False
-    }
+    found = {name: getattr(options, name) for name in names}
+    return {name: it for name, it in found.items() if it is not None and it is not False}
 
 
 def _option(name: str) -> str:
@@ -136,11 +134,7 @@ def _read(model: str, device: str | None) -> list[Path]:
     """Returns the files that these names may stand for."""
     code, folder = model.rpartition(":")[0], model.partition(":")[2]
     names = model, code, f"{code.replace('.', os.sep)}.py", folder, f"{folder}/config.json", device
-    return list(map(Path, filter(os.path.isfile, (_expanded(name) for name in names if name))))
-
-
-def _expanded(name: str) -> str:
-    return os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
+    return list(filter(os.path.isfile, (values.path(name) for name in names if name)))
 
 
 def _is_tflite(model: str) -> bool:

@@ -51,10 +51,8 @@ def train(options: Namespace) -> None:
     world, where = _world(options), (options.sheet, options.output)
     with world.sharing_errors("the end of the run"):
         check_kinds(options.augment or ())
-        again, say = (
-            (options.resume, options.overwrite),
-            _say if world.is_main_rank else lambda _: None,
-        )
+        again = options.resume, options.overwrite
+        say = _say if world.is_main_rank else lambda _: None
         starting.train(*where, given, hardware_of(options), *again, say, world)
 
 
@@ -110,9 +108,8 @@ def heatmap(options: Namespace) -> None:
     if output.suffix.lower() != ".png":
         raise InputError(f"--output {output}: a heat map's name ends in .png")
     _check_output(output, inputs := _inputs(run, options.slide, options.mask))
-    label = options.label and {folded(name): name for name in run.classes}.get(
-        folded(options.label)
-    )
+    by_folded = {folded(name): name for name in run.classes}
+    label = options.label and by_folded.get(folded(options.label))
     if options.label and not label:
         classes = ", ".join(map(repr, run.classes))
         raise InputError(f"--label {options.label}: the classes of this run are {classes}")

@@ -1,11 +1,10 @@
 """The options of `snugfit slides`. A command imports what it needs only when it runs."""
 
 import argparse
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from snugfit.cli.values import add_hardware, positive, whole
+from snugfit.cli.values import add_command, add_hardware, positive, whole
 
 _PRECISIONS = {"fp32": "float32", "32": "float32", "bf16": "bfloat16"}
 
@@ -15,10 +14,7 @@ def add_commands(parent: Any) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> Any:
-        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module = "snugfit.cli.slide_commands"
-        added.set_defaults(command=lambda options: getattr(import_module(module), name)(options))
-        return added
+        return add_command(commands, name, "slide_commands", summary)
 
     info = command("info", "print the size and the scale of a slide")
     info.add_argument("slide", metavar="FILE", type=Path)

@@ -4,11 +4,23 @@ import argparse
 import math
 import os
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.units import parse_bytes
+
+
+def add_command(parent: Any, name: str, module: str, summary: str, usage: str | None = None) -> Any:
+    """Adds a subcommand that runs the function `name` of `module`, which is imported only then."""
+    parser = parent.add_parser(
+        name, help=summary, description=summary, usage=usage, allow_abbrev=False
+    )
+    parser.set_defaults(
+        command=lambda options: getattr(import_module(f"snugfit.cli.{module}"), name)(options)
+    )
+    return parser
 
 
 def positive(text: str) -> float:

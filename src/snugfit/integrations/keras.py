@@ -1,5 +1,6 @@
 """`model.fit(..., callbacks=[FitCallback("8GiB")])`, for Keras 3 on its torch back end."""
 
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -90,11 +91,8 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _with_targets(self, run: Function, batches: list[Any]) -> Any:
         """Targets are in memory during the forward pass, so they count as its inputs."""
         targets = [batch[1:] for batch in batches if isinstance(batch, list | tuple)]
-        override = Override(self.model, "forward", partial(_forward, self.model, targets))
-        try:
+        with closing(Override(self.model, "forward", partial(_forward, self.model, targets))):
             return run(batches)
-        finally:
-            override.remove()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Keras drops the last step's gradients only after the forward pass.
@@ -108,7 +106,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_end(self, logs: Any = None) -> None:
         self._is_training = False
         while self._overrides:
-            self._overrides.pop().remove()
+            self._overrides.pop().close()
 
     def on_test_end(self, logs: Any = None) -> None:
         if not self._is_training:

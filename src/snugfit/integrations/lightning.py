@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from snugfit.capture.sources import is_source
-from snugfit.checkpoint.streaming import is_paged
+from snugfit.checkpoint.streaming import has_pages
 from snugfit.engine.options import Size, device_of
 from snugfit.errors import UnsupportedError
 from snugfit.integrations.lightning_logs import deferred_logs
@@ -107,7 +107,7 @@ class FitCallback(Callback):
 
     def _remove_overrides(self) -> None:
         while self._overrides:
-            self._overrides.pop().remove()
+            self._overrides.pop().close()
 
 
 def _paged_state_first(model: nn.Module, teardown: Function) -> None:
@@ -117,7 +117,7 @@ def _paged_state_first(model: nn.Module, teardown: Function) -> None:
 
     The model's own move takes its optimizer's pages along.
     """
-    if any(map(is_paged, model.parameters())):
+    if has_pages(model):
         model.cpu()
     teardown()
 

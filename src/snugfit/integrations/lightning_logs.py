@@ -4,7 +4,7 @@ Logging reads data, which would have half of a recorded step run before the rest
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from snugfit._torch.modes import is_recording
+from snugfit._torch.patches import temporarily
 from snugfit.integrations.steps import Function, Override
 
 
@@ -34,14 +35,10 @@ def deferred_logs(model: Any) -> Iterator[None]:
             flush()
             log(name, value, *args, **kwargs)
 
-    trainer, override = model.trainer, Override(model, "log", later)
-    connector = trainer._logger_connector
-    trainer._logger_connector = _Watched(connector, flush)
-    try:
+    trainer = model.trainer
+    watched = _Watched(trainer._logger_connector, flush)
+    with closing(Override(model, "log", later)), temporarily(trainer, "_logger_connector", watched):
         yield
-    finally:
-        trainer._logger_connector = connector
-        override.remove()
     flush()
 
 

@@ -30,7 +30,7 @@ class Override:
 
     def __init__(self, owner: object, name: str, around: Function) -> None:
         if isinstance(earlier := vars(owner).get(name), Override):  # from a run that failed
-            earlier.remove()
+            earlier.close()
         self._owner, self._name, self._around = owner, name, around
         self._is_own, self._method = name in vars(owner), getattr(owner, name)
         # Frameworks read the signature to choose the arguments that they pass.
@@ -44,7 +44,7 @@ class Override:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._method, *args, **kwargs)
 
-    def remove(self) -> None:
+    def close(self) -> None:
         attributes = vars(self._owner)
         if attributes.get(self._name) is self:
             del attributes[self._name]

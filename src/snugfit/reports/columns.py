@@ -1,8 +1,13 @@
 """Lays rows of text out in columns that are as wide as what they hold."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from snugfit.terminal import printable
+
+
+def paragraphs(parts: Iterable[Sequence[str]]) -> str:
+    """Joins groups of lines into printable text, and leaves out those that are empty."""
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from snugfit.graph import Graph, Op, Run
 from snugfit.graph.occupancy import MEMORY, levels, live_ranges
-from snugfit.reports.columns import aligned
+from snugfit.reports.columns import aligned, paragraphs
 from snugfit.reports.priced_plan import PricedPlan
-from snugfit.reports.summary import basis, duration, peak_summary
-from snugfit.terminal import printable
+from snugfit.reports.summary import basis, duration, peak_summary, title
 from snugfit.units import format_bytes
 
 PLAIN = "layer by layer"  # what a program is compared with: whole tensors, and none in place
@@ -111,16 +110,13 @@ def summary(analysis: PricedPlan) -> dict[str, Any]:
 def table(analysis: PricedPlan) -> str:
     device = analysis.hardware
     parts = [
-        [
-            " on ".join(filter(None, (analysis.model, "; ".join(analysis.inputs)))),
-            f"{device.name} ({device.description}): {firmware_basis(analysis)}",
-        ],
+        [title(analysis), f"{device.name} ({device.description}): {firmware_basis(analysis)}"],
         aligned(list(_totals(analysis)), right=(1, 2, 3)),
         _stage_lines(stages(analysis)),
         _sweep_lines(analysis),
         [NOT_COUNTED, *shortfalls(analysis)],
     ]
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
+    return paragraphs(parts)
 
 
 def firmware_basis(analysis: PricedPlan) -> str:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from snugfit.reports.analysis import Analysis
-from snugfit.reports.columns import aligned
+from snugfit.reports.columns import aligned, paragraphs
 from snugfit.reports.firmware import NOT_COUNTED, exactly, flash_bytes, shortened, shortfalls, sizes
-from snugfit.terminal import printable
 
 
 class FirmwareOp(NamedTuple):
@@ -60,7 +59,7 @@ class FirmwareOpTable:
         head = "op", "layers", "emitted as C", "streams rows"
         rows = [(it.name, str(it.layers), _emitted(it), _streams(it)) for it in self.ops]
         parts = [f"{self.model} on {self.device}"], aligned([head, *rows], (1,)), self._verdict()
-        return "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
+        return paragraphs(parts)
 
     def _verdict(self) -> list[str]:
         if it := self.analysis:

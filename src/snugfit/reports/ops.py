@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from snugfit.reports.columns import aligned
-from snugfit.terminal import printable
+from snugfit.reports.columns import aligned, paragraphs
 from snugfit.units import format_bytes
 
 _SHOWN = 20  # of the blockers in the table; the JSON has all
@@ -74,7 +73,7 @@ class OpTable:
         parts = [self._op_lines(), self._blocker_lines(), list(self.notes)]
         if self.model is not None:
             parts.insert(0, [f"{self.model} on {self.device}"])
-        return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
+        return paragraphs(parts)
 
     def _op_lines(self) -> list[str]:
         counted = () if self.model is None else ("forward", "backward")

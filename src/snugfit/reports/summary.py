@@ -5,8 +5,8 @@ from typing import Any
 from snugfit.cost.exchange import Exchange
 from snugfit.cost.timeline import Activity
 from snugfit.graph.occupancy import MEMORY, Peak
+from snugfit.reports.columns import paragraphs
 from snugfit.reports.priced_plan import UNKNOWN, PricedPlan
-from snugfit.terminal import printable
 from snugfit.units import format_bytes
 
 _LISTED = 10  # of each list in the JSON
@@ -79,15 +79,15 @@ def peak_summary(peak: Peak) -> dict[str, Any]:
     }
 
 
+def title(analysis: PricedPlan) -> str:
+    return " on ".join(filter(None, (analysis.model, "; ".join(analysis.inputs))))
+
+
 def table(analysis: PricedPlan) -> str:
     hardware, cluster = analysis.hardware, analysis.hardware.cluster
     copies = f"each of {cluster.size} x " if cluster else ""
-    head = [
-        " on ".join(filter(None, (analysis.model, "; ".join(analysis.inputs)))),
-        f"{copies}{hardware.name} ({hardware.description}): {basis(analysis)}",
-    ]
     parts = [
-        head,
+        [title(analysis), f"{copies}{hardware.name} ({hardware.description}): {basis(analysis)}"],
         _columns(_totals(analysis)),
         _columns(_kinds(analysis)),
         _largest_tensors(analysis),
@@ -98,13 +98,9 @@ def table(analysis: PricedPlan) -> str:
         parts.append(_columns(_sweep(analysis)))
     if largest := analysis.largest:
         plain = f"{largest.plain:,}" if largest.plain else "none"
-        parts.append(
-            [
-                f"largest {largest.what}: {largest.size:,} (plain PyTorch: {plain})",
-                f"limited by {largest.limit}",
-            ]
-        )
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
+        size = f"largest {largest.what}: {largest.size:,} (plain PyTorch: {plain})"
+        parts.append([size, f"limited by {largest.limit}"])
+    return paragraphs(parts)
 
 
 def _totals(analysis: PricedPlan) -> list[tuple[str, ...]]:

@@ -20,7 +20,7 @@ from snugfit.analysis.optimizers import update_for
 from snugfit.analysis.pages import is_in_a_file
 from snugfit.analysis.target import real_target
 from snugfit.backends import accelerators, backend_for, supported
-from snugfit.checkpoint.streaming import is_paged
+from snugfit.checkpoint.streaming import has_pages
 from snugfit.distributed.group.process_group import own_gpu
 from snugfit.distributed.parallel.state import parallel_state_of
 from snugfit.engine.footprint import Footprint
@@ -86,7 +86,7 @@ class ModelContext:
             with cudnn.flags(cudnn.enabled, False, deterministic=True, allow_tf32=cudnn.allow_tf32):
                 yield
         finally:
-            if not any(map(is_paged, module.parameters())):
+            if not has_pages(module):
                 fitting.release()
 
     def state(self) -> dict[str, Any]:

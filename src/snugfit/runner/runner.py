@@ -125,9 +125,9 @@ class Runner:
                     folders.load(last, self._stateful())
                     self._progress, self._random = Progress(**last["standing"]), last["random"]
                     if before and before["ranks"] == world.size:
-                        self._progress.position = before.get("position", self._progress.position)
+                        self._update(position=before.get("position", self._progress.position))
                 elif not self._progress.step:
-                    self._progress.batches = parallel.sampler().batches
+                    self._update(batches=parallel.sampler().batches)
             writer = stack.enter_context(closing(AsyncWriter()))
             self._open = stack.pop_all(), writer
         return self
@@ -180,12 +180,13 @@ class Runner:
             raise ValueError("target and patience need data to evaluate on: pass `valid`")
         minimize = monitor == "loss" if minimize is None else minimize
         stopping = EarlyStopping(monitor, minimize, target, patience)
-        progress, world = self._progress, self._world
-        callbacks, signals = list(callbacks), Signals()
+        callbacks, signals, world = list(callbacks), Signals(), self._world
 
         def is_stopped(kind: str, figures: Callable[[], dict[str, float]], *best: bool) -> bool:
-            wishes = [it(Event(kind, progress.step, figures(), *best)) is True for it in callbacks]
-            wish, signals.agreed = world.barrier("a wish to stop", any(wishes), signals.received)
+            step = self._progress.step
+            wishes = [it(Event(kind, step, figures(), *best)) is True for it in callbacks]
+            wish, signal = world.barrier("a wish to stop", any(wishes), signals.received)
+            signals.agree(signal)
             return bool(wish)
 
         with ExitStack() as stack:
@@ -194,22 +195,22 @@ class Runner:
             loader = self._loader(data, batch_size, self._sampler(accumulate), shuffle=True)
             world.check_same(steps=steps, evaluate_every=evaluate_every, accumulate=accumulate)
             world.check_same(**asdict(stopping), use_of_valid=valid is not None)
-            batches = stack.enter_context(closing(loader.forever(Position(*progress.position))))
+            step, position = self._progress.step, Position(*self._progress.position)
+            batches = stack.enter_context(closing(loader.forever(position)))
             logger = stack.enter_context(self._logger())
             stack.enter_context(self._own_random_state())
-            bar = stack.enter_context(_progress_bar(progress.step, steps, world.is_main_rank))
+            bar = stack.enter_context(_progress_bar(step, steps, world.is_main_rank))
             stop, saved_at = False, time.monotonic()
-            while progress.step < steps and not (
-                stop or signals.agreed or stopping.is_over(progress)
-            ):
+            while step < steps and not (stop or signals.agreed or stopping.is_over(self._progress)):
                 stop = is_stopped("step", self._step(batches, loader, logger))
                 bar.update()
-                step, is_best = progress.step, False
+                step, is_best = self._progress.step, False
                 is_due = stop or step % (evaluate_every or steps) == 0 or step == steps
                 if is_due and valid is not None:
                     found = self.evaluate(valid, batch_size=batch_size, metrics=metrics)
                     bar.set_postfix(logger.record(step, "valid", found), refresh=False)
-                    is_best = stopping.judge(progress, found)
+                    self._progress = stopping.after_evaluation(self._progress, found)
+                    is_best = not self._progress.since_best
                     if isinstance(self._scheduler, ReduceLROnPlateau):
                         self._scheduler.step(found[monitor])
                     stop |= is_stopped("evaluation", found.copy, is_best)
@@ -218,7 +219,7 @@ class Runner:
                     self._save(logger, is_best)
                     saved_at = time.monotonic()
         signals.deliver()
-        return dict(progress.best)
+        return dict(self._progress.best)
 
     def evaluate(
         self, data: Any, *, batch_size: int | None = None, metrics: Metrics | None = None
@@ -262,6 +263,9 @@ class Runner:
         _check_counts(1, accumulate=accumulate)
         return self._context.plan(inputs, accumulates=accumulate > 1)
 
+    def _update(self, **progress: Any) -> None:
+        self._progress = replace(self._progress, **progress)
+
     def _writer(self) -> AsyncWriter:
         if not self._open:
             raise RuntimeError("use the Runner in a `with` statement")
@@ -297,12 +301,11 @@ class Runner:
         self, batches: Iterator[tuple[Any, Position]], loader: BatchLoader, logger: MetricsLogger
     ) -> Callable[[], dict[str, float]]:
         """Returns what waits for the step's figures."""
-        progress = self._progress
-        figures, progress.position = take_step(self._context, self._parallel, batches, loader)
+        figures, position = take_step(self._context, self._parallel, batches, loader)
         if self._scheduler and not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()
-        progress.step += 1
-        logged = self._writer().submit(logger.record, progress.step, "train", figures)
+        self._update(step=self._progress.step + 1, position=position)
+        logged = self._writer().submit(logger.record, self._progress.step, "train", figures)
         if self._world.ranks:  # so that all ranks see a bad loss at the same step
             logged.result()
         return logged.result
@@ -318,7 +321,7 @@ class Runner:
         self._writer().flush()  # a loss that is not finite stops the run here
         if not self._folder:
             return
-        self._progress.logged = logger.sync()
+        self._update(logged=logger.sync())
         own = self._context.state() | {"position": tuple(self._progress.position)}
         contexts = self._world.gather("what they have learnt", own)
         plain = {"standing": asdict(self._progress), "rig": contexts[0], "other_rigs": contexts[1:]}
@@ -332,7 +335,7 @@ class Runner:
             try:
                 yield logger
             finally:
-                progress.logged = self._writer().after_all(logger.sync)
+                self._update(logged=self._writer().after_all(logger.sync))
 
     @contextmanager
     def _own_random_state(self) -> Iterator[None]:

@@ -38,6 +38,9 @@ class Signals:
         # The signal may have come in the middle of a `print`.
         os.write(2, f"snugfit: got {name}; stopping at the end of this step\n".encode())
 
+    def agree(self, number: int) -> None:
+        self.agreed = number
+
     def deliver(self) -> None:
         if (number := self.agreed or self.received) == signal.SIGINT:
             raise KeyboardInterrupt

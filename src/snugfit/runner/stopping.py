@@ -1,10 +1,10 @@
 """Which evaluation is the best, and when to stop."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
-@dataclass
+@dataclass(frozen=True)
 class Progress:
     """How far a run has come. All of it goes into a checkpoint."""
 
@@ -23,12 +23,11 @@ class EarlyStopping:
     target: float | None
     patience: int | None
 
-    def judge(self, progress: Progress, metrics: dict[str, float]) -> bool:
-        """Takes an evaluation into account, and says whether it is the best so far."""
-        is_best = not progress.best or self._score(metrics) > self._score(progress.best)
-        progress.since_best = 0 if is_best else progress.since_best + 1
-        progress.best = metrics if is_best else progress.best
-        return is_best
+    def after_evaluation(self, progress: Progress, metrics: dict[str, float]) -> Progress:
+        """Returns the progress with one more evaluation. `since_best` is 0 if that is the best."""
+        if not progress.best or self._score(metrics) > self._score(progress.best):
+            return replace(progress, best=metrics, since_best=0)
+        return replace(progress, since_best=progress.since_best + 1)
 
     def is_over(self, progress: Progress) -> bool:
         if self.patience is not None and progress.since_best >= self.patience:

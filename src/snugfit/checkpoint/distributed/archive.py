@@ -58,7 +58,7 @@ def unpacked(data: bytes) -> Any:
 def write_entries(folder: Path, entries: Mapping[str, Tensor | bytes], rank: int) -> Written:
     """Writes one rank's file."""
     writer, planner = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), _Saving(entries)
-    plans = [dcp.SavePlan([])] * rank + [planner.create_local_plan()]  # a plan's place names it
+    plans = [dcp.SavePlan([])] * rank + [_plan(planner.specs)]  # a plan's place names it
     places = writer.write_data(writer.prepare_global_plan(plans)[rank], planner).wait()
     return Written(planner.specs, places)
 
@@ -69,28 +69,17 @@ def write_index(folder: Path, of_ranks: Sequence[Written]) -> None:
     dcp.FileSystemWriter(folder).finish(metadata, [it.places for it in of_ranks])
 
 
-class _Saving(dcp.SavePlanner):
+class _Saving(dcp.DefaultSavePlanner):
+    """Gives the writer its data a piece at a time."""
+
     def __init__(self, entries: Mapping[str, Tensor | bytes]) -> None:
+        super().__init__()
         self._entries = entries
         self.specs: dict[str, Spec] = {
             name: None if isinstance(it, bytes) else (it.shape, it.dtype)
             for name, it in entries.items()
         }
         self._last: Tensor | None = None
-
-    def set_up_planner(
-        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
-    ) -> None:
-        """Does nothing, since this planner has its entries already."""
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        return _plan(self.specs)
-
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> Any:
-        return create_default_global_save_plan(all_plans)
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        return new_plan
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
         entry = self._entries[write_item.index.fqn]

@@ -62,12 +62,16 @@ class ProcessGroup:
     """A process group whose ranks share their errors. Every rank has to make the same calls, in the
     same order."""
 
-    # Answers the requests of other ranks. Whatever calls `request` sets it.
-    serve: ClassVar[Callable[["ProcessGroup", Requests], object] | None] = None
+    _serve: ClassVar[Callable[["ProcessGroup", Requests], object] | None] = None
 
     def __init__(self, group: Any) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.collectives = Collectives(group)
+
+    @classmethod
+    def serve_with(cls, serve: Callable[["ProcessGroup", Requests], object]) -> None:
+        """Sets the function with which a rank in a barrier answers another's `request`."""
+        cls._serve = serve
 
     def barrier(self, about: str, numbers: Sequence[int] = ()) -> list[list[int]]:
         """Waits for all ranks, and returns the numbers of each: an all-gather of a few integers.
@@ -78,8 +82,8 @@ class ProcessGroup:
         subject = zlib.crc32(about.encode())
         rows = self._checked_numbers(about, subject, numbers)
         while requests := _requests_in(rows):
-            assert ProcessGroup.serve
-            ProcessGroup.serve(self, requests)
+            assert ProcessGroup._serve
+            ProcessGroup._serve(self, requests)
             rows = self._checked_numbers(about, subject, numbers)
         if any(row[0] != subject for row in rows):
             subjects = enumerate(self._gather(about, dumps(about)))
@@ -91,7 +95,7 @@ class ProcessGroup:
 
     def request(self, about: str, numbers: Sequence[int]) -> Requests:
         """Joins whichever barrier the others are in, and returns the requests of all ranks, padded
-        with zeros. The ranks in a barrier `serve` those, and then go on waiting."""
+        with zeros. The ranks in a barrier serve those, and then go on waiting."""
         return _requests_in(self._checked_numbers(about, _REQUEST, numbers))
 
     def fail(self, error: Exception) -> NoReturn:

@@ -69,15 +69,10 @@ class RankCoordinator:
         try:
             yield
         except BudgetError as error:
-            if (
-                parallel
-                and (nbytes := parallel.held_bytes + parallel.backward_bytes)
-                and not hasattr(error, "failed_rank")
-            ):
-                share = (
-                    f"Buffers for averaging gradients take {format_bytes(nbytes)} of the budget."
-                )
-                error.args = (f"{error} {share}",)
+            nbytes = parallel.held_bytes + parallel.backward_bytes if parallel else 0
+            if nbytes and not hasattr(error, "failed_rank"):
+                share = f"take {format_bytes(nbytes)} of the budget"
+                error.args = (f"{error} Buffers for averaging gradients {share}.",)
             if parallel and parallel.syncs_in_step:
                 parallel.after_failure()
                 parallel.ranks.fail(error)
@@ -94,11 +89,7 @@ class RankCoordinator:
         """Waits until all ranks know that their call fits. Raises the `BudgetError` of any
         other."""
         parallel = self.parallel
-        if (
-            self._tape.is_paging
-            and isinstance(parallel, DdpState)
-            and parallel.are_gradients_buckets
-        ):
+        if self._tape.is_paging and isinstance(parallel, DdpState) and parallel.has_bucket_views:
             error = UnsupportedError(
                 "this model's gradients have to be paged, and gradient_as_bucket_view=True keeps "
                 "them in memory. Use snugfit.distributed.parallelize, which needs no copy of them."

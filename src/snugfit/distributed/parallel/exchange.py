@@ -19,17 +19,20 @@ class SharedBlocks(Blocks):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.patches: list[tuple[Box, Blocks]] = []
+        self._patches: list[tuple[Box, Blocks]] = []
 
     def patch(self, box: Box, tile: Tensor) -> None:
         there = Blocks(self.tier, self._backing, extents(box), self._dtype, self._device)
         there.write(whole(extents(box)), tile)
         there.flush()
-        self.patches.append((box, there))
+        self._patches.append((box, there))
+
+    def clear_patches(self) -> None:
+        self._patches = []
 
     def fetch(self, box: Box) -> Callable[[], Tensor | None]:
         own = super().fetch(box)
-        patches = [patch for patch in self.patches if volume(overlap(patch[0], box))]
+        patches = [patch for patch in self._patches if volume(overlap(patch[0], box))]
 
         def patched() -> Tensor:
             tile = own()
@@ -58,7 +61,7 @@ def exchange(
     """
     for edge in edges.values():
         if isinstance(edge, SharedBlocks):
-            edge.patches = []
+            edge.clear_patches()
     for batch in in_rounds(wanted, {b: dtype.itemsize for b, (dtype, _) in kinds.items()}, most):
         messages, arriving = [], []
         for buffer, box, sender, receiver in batch:

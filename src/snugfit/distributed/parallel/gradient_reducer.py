@@ -38,9 +38,6 @@ class GradientReducer(ParallelState):
 
     def __init__(self, model: nn.Module, ranks: ProcessGroup, but: Collection[Tensor] = ()) -> None:
         super().__init__(ranks)
-        # More collectives, in one order on all ranks: before the first bucket, and at the end.
-        self.before_pass: list[Callable[[], object]] = []
-        self.after_pass: list[Callable[[], None]] = []
         self._model, self._skipped = model, set(but)
         self._layout: list[object] = []
         self._hooks: list[RemovableHandle] = []
@@ -121,8 +118,13 @@ class GradientReducer(ParallelState):
         self._begin()
         if self._is_in_pass and not self._accumulates:
             self._accumulates = True
-            for exchange in self.before_pass:
-                exchange()
+            self._start_pass()
+
+    def _start_pass(self) -> None:
+        """Lets a subclass run collectives of its own before the first bucket."""
+
+    def _finish_pass(self) -> None:
+        """Lets a subclass run collectives of its own after the last bucket."""
 
     def take_back(self, weight: Tensor) -> None:
         """Averages a weight that was left out, from here on. No bucket may be under way."""
@@ -160,8 +162,7 @@ class GradientReducer(ParallelState):
                 self._average_the_rest()
                 copy_from_first("buffers", self._model.buffers(), self.ranks)
                 share_renormed_rows(self._renormed(), self.ranks)
-                for exchange in self.after_pass:
-                    exchange()
+                self._finish_pass()
         finally:
             self._reset()
 

@@ -1,12 +1,12 @@
 """The data-parallel or spatial-parallel state that is attached to a model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from snugfit._torch.patches import temporarily
 from snugfit.distributed.group.process_group import ProcessGroup
 
 _RECORD = "_snugfit_parallel"
@@ -33,18 +33,12 @@ class ParallelState:
     def after_failure(self) -> None:
         """Recovers after all ranks have left a call with an error."""
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        was_syncing, self.is_syncing = self.is_syncing, False
-        try:
-            yield
-        finally:
-            self.is_syncing = was_syncing
+    def no_sync(self) -> AbstractContextManager[None]:
+        return temporarily(self, "is_syncing", False)
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Lets the ranks call the model different numbers of times."""
-        yield
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Returns a context in which the ranks may call the model different numbers of times."""
+        return nullcontext()
 
     def install(self, model: nn.Module) -> None:
         vars(model)[_RECORD] = self

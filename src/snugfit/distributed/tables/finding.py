@@ -32,8 +32,7 @@ def candidates(model: nn.Module) -> dict[str, Tensor]:
 
 def _is_large(weight: Tensor) -> bool:
     is_plain = SHARDS.suits(weight) and weight.is_floating_point() and not weight.is_sparse
-    is_matrix = is_plain and weight.dim() == 2
-    return is_matrix and is_large(weight)
+    return is_plain and weight.dim() == 2 and is_large(weight)
 
 
 def _may_look_up(module: nn.Module, weight: Tensor) -> bool:

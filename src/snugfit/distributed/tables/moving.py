@@ -52,10 +52,8 @@ def put_together(weight: Tensor, sharding: RowSharding, ranks: ProcessGroup) -> 
         return tensor
 
     gradient, weight.grad = weight.grad, None
-    states, had = (
-        _shared_states(weight, sharding, ranks),
-        ranks.gather(_ABOUT, gradient is not None),
-    )
+    states = _shared_states(weight, sharding, ranks)
+    had = ranks.gather(_ABOUT, gradient is not None)
     whole(weight)
     # One that only some ranks have is empty: it stands for rows that have yet to be sent.
     if gradient is not None and all(had):

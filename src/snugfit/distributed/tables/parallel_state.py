@@ -44,8 +44,6 @@ class ShardedTablesState(GradientReducer):
         device = next(iter(tables.values())).device
         self._choice = PartitionTuner(ranks, device, sizes) if partitions == "auto" else partitions
         self._fetched = 0
-        self.before_pass.append(self._start_pass)
-        self.after_pass.append(self._exchange)
 
     @property
     def partitions(self) -> int:
@@ -81,7 +79,7 @@ class ShardedTablesState(GradientReducer):
             self.ranks.barrier("the start of a backward pass")
 
     @torch.no_grad()
-    def _exchange(self) -> None:
+    def _finish_pass(self) -> None:
         with settings.bare():
             uses = self._uses()
             used = [
@@ -103,7 +101,7 @@ class ShardedTablesState(GradientReducer):
                 table.send_to_all(is_sparse)
         self._fetched = 0
         for table in self._tables:
-            table.is_in_a_graph = False
+            table.end_pass()
 
     def _uses(self) -> list[list[list[int]]]:
         """Returns, for each table and rank, how it has used the table and then its rows for each

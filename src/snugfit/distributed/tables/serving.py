@@ -49,7 +49,7 @@ _tables: weakref.WeakValueDictionary[int, Served] = weakref.WeakValueDictionary(
 
 def register(table: Served) -> int:
     """Returns its number, which is the same on all ranks."""
-    ProcessGroup.serve = _serve
+    ProcessGroup.serve_with(_serve)
     _tables[number := next(_numbers)] = table
     return number
 

@@ -151,6 +151,9 @@ class Table:
         add_to(self.weight, exchange.ids(), exchange.values(), stays_sparse)
         self.mark_gradient()
 
+    def end_pass(self) -> None:
+        self.is_in_a_graph = False
+
     def fill_gradient(self) -> None:
         weight = self.weight
         with settings.bare(), torch.inference_mode(False), torch.no_grad():

@@ -1,6 +1,7 @@
 """Keeps a Trainer's checkpoints within the budget, where it would hold each one whole."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,60 +17,50 @@ from snugfit.checkpoint import load, save
 from snugfit.checkpoint.layout import index_name, single_name
 from snugfit.checkpoint.shards import find_tensors, listed
 from snugfit.checkpoint.state import state_of, ties_in
+from snugfit.checkpoint.streaming import has_pages
 from snugfit.errors import InputError
+from snugfit.integrations.steps import Function, Override
 from snugfit.integrations.transformers.matching import follow, match
-from snugfit.integrations.transformers.saving import has_pages
 
-Fit = Callable[[nn.Module, Any], None]
+Fit = Callable[[nn.Module, Any], None]  # takes the model and its optimizer
 
 
 def stream_checkpoints(trainer: Any, fit: Fit) -> None:
-    """Makes a Trainer save and load a paged model piece by piece. `fit` takes the model and its
-    optimizer."""
-    if not isinstance(getattr(trainer._save, "__self__", None), _Streams):
-        streams = _Streams(trainer, fit)
-        trainer._load_from_checkpoint = streams.load_weights
-        trainer._load_best_model = streams.load_best
-        trainer._load_optimizer_and_scheduler = streams.load_optimizer
-        trainer._save = streams.save
+    """Makes a Trainer save and load a paged model piece by piece."""
+    Override(trainer, "_load_from_checkpoint", partial(_load_weights, trainer))
+    Override(trainer, "_load_best_model", partial(_load_best, trainer))
+    Override(trainer, "_load_optimizer_and_scheduler", partial(_load_optimizer, trainer, fit))
+    Override(trainer, "_save", partial(_save, trainer))
 
 
-class _Streams:
-    def __init__(self, trainer: Any, fit: Fit) -> None:
-        self._trainer, self._fit = trainer, fit
-        self._load_weights, self._load_best = (
-            trainer._load_from_checkpoint,
-            trainer._load_best_model,
-        )
-        self._load_optimizer, self._save = trainer._load_optimizer_and_scheduler, trainer._save
+def _load_weights(trainer: Any, plain: Function, folder: str, *args: Any, **kwargs: Any) -> None:
+    if not _restored(trainer.model, Path(folder)):
+        plain(folder, *args, **kwargs)
 
-    def load_weights(self, folder: str, *args: Any, **kwargs: Any) -> None:
-        if not _restored(self._trainer.model, Path(folder)):
-            self._load_weights(folder, *args, **kwargs)
 
-    def load_best(self) -> None:
-        if not _restored(self._trainer.model, Path(self._trainer.state.best_model_checkpoint)):
-            self._load_best()
+def _load_best(trainer: Any, plain: Function) -> None:
+    if not _restored(trainer.model, Path(trainer.state.best_model_checkpoint)):
+        plain()
 
-    def load_optimizer(self, folder: str | None) -> None:
-        self._fit(self._trainer.model, self._trainer.optimizer)
-        read = torch.load
 
-        def mapped(file: Any, map_location: Any = None, **options: Any) -> Any:
-            """Maps a file on the CPU. With several processes, Trainer would read all of the state
-            onto the device."""
-            return read(file, map_location and "cpu", **options | {"mmap": True})
+def _load_optimizer(trainer: Any, fit: Fit, plain: Function, folder: str | None) -> None:
+    fit(trainer.model, trainer.optimizer)
+    read = torch.load
 
-        with mock.patch("torch.load", mapped):
-            self._load_optimizer(folder)
+    def mapped(file: Any, map_location: Any = None, **options: Any) -> Any:
+        # With several processes, Trainer would read all of the state onto the device.
+        return read(file, map_location and "cpu", **options | {"mmap": True})
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        model = self._trainer.model
-        if hasattr(model, "save_pretrained") or not has_pages(model):
-            self._save(*args, **kwargs)
-            return
-        with mock.patch("safetensors.torch.save_file", lambda _, file, **__: save(model, file)):
-            self._save(*args, **kwargs)
+    with mock.patch("torch.load", mapped):
+        plain(folder)
+
+
+def _save(trainer: Any, plain: Function, *args: Any, **kwargs: Any) -> None:
+    if hasattr(model := trainer.model, "save_pretrained") or not has_pages(model):
+        plain(*args, **kwargs)
+        return
+    with mock.patch("safetensors.torch.save_file", lambda _, file, **__: save(model, file)):
+        plain(*args, **kwargs)
 
 
 def _restored(model: nn.Module, folder: Path) -> bool:

@@ -56,10 +56,8 @@ class Recipe(Tensor):
             return result
         if name in ("to", "detach", "contiguous", "clone") or _is_ellipsis(name, args):
             result.step = _Step(Tensor.to, (args[0], result.dtype), {})
-            if (source := args[0].source) is not None and args[0].dtype in (
-                source.dtype,
-                result.dtype,
-            ):
+            source = args[0].source
+            if source is not None and args[0].dtype in (source.dtype, result.dtype):
                 result.source = source
             return result
         if any(t.is_meta for t in _tensors((args, [*kwargs.values()])) if not isinstance(t, cls)):

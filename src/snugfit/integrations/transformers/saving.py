@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import convert_file_size_to_int
 
 from snugfit.checkpoint.folders import write_folder
-from snugfit.checkpoint.streaming import is_paged, page_of
+from snugfit.checkpoint.streaming import has_pages, page_of
 from snugfit.errors import InputError, UnsupportedError
 from snugfit.integrations.transformers.recipes import Evaluation, Recipe
 
@@ -24,10 +24,6 @@ def stream_saves(model: nn.Module) -> None:
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and not isinstance(part.save_pretrained, _Save):
             vars(part)["save_pretrained"] = _Save(part, part.save_pretrained)
-
-
-def has_pages(model: nn.Module) -> bool:
-    return any(map(is_paged, model.parameters()))
 
 
 class _Save:

@@ -1,12 +1,11 @@
 """A placement as one HTML page that works offline."""
 
-import json
 from collections.abc import Sequence
 from html import escape
 from string import Template
 
 from snugfit.planner.placement import Block, Placement
-from snugfit.reports.html.document import asset
+from snugfit.reports.html.document import asset, script_json
 from snugfit.terminal import printable
 
 
@@ -27,7 +26,6 @@ def buffer_map(
     rows = [
         [name, *block, at] for name, block, at in zip(ids, blocks, placement.offsets, strict=True)
     ]
-    data = {"rows": rows, "bound": placement.lower_bound}
     return Template(asset("buffer_map.html")).substitute(
         title=escape(printable(title)),
         figures="".join(
@@ -35,6 +33,6 @@ def buffer_map(
             for name, text in figures.items()
         ),
         style=asset("page.css"),
-        data=json.dumps(data, separators=(",", ":")).replace("<", r"\u003c"),
+        data=script_json({"rows": rows, "bound": placement.lower_bound}),
         script="\n".join(asset(f"{name}.js") for name in ("format", "elements", "buffer_map")),
     )

@@ -136,9 +136,10 @@ class _Schedule:
             changes[live_range.kind][live_range.end] -= live_range.nbytes
         kinds = {k: list(accumulate(c[at] for at in range(count))) for k, c in changes.items()}
         tiers = levels(self.held, count)
+        total = tiers.pop(MEMORY)
         return {
             "times": [clock[at] for at in shown],
-            "total": [level[at] for level in [tiers.pop(MEMORY)] for at in shown],
+            "total": [total[at] for at in shown],
             "kinds": [(kind, [level[at] for at in shown]) for kind, level in kinds.items()],
             "tiers": [(printable(t), [level[at] for at in shown]) for t, level in tiers.items()],
         }

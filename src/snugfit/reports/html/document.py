@@ -29,11 +29,10 @@ _SCRIPTS = (
 def page(analysis: PricedPlan) -> str:
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
-    data = json.dumps(page_data(analysis), separators=(",", ":"), allow_nan=False)
     return Template(asset("page.html")).substitute(
         headline(analysis),
         style=asset("page.css"),
-        data=data.replace("<", r"\u003c"),  # so that no name can end the element
+        data=script_json(page_data(analysis)),
         plotly=get_plotlyjs(),
         script="\n".join(asset(f"{name}.js") for name in _SCRIPTS),
     )
@@ -49,6 +48,11 @@ def embedded(analysis: PricedPlan) -> str:
         f'<iframe title="snugfit report" sandbox="allow-scripts" style="{style}" '
         f"srcdoc='{source}'></iframe>"
     )
+
+
+def script_json(data: object) -> str:
+    """Returns JSON in which no name can end the `script` element that holds it."""
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
 
 
 def asset(name: str) -> str:
