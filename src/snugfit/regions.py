@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 
 class RegionSource(Protocol):
-    """A fitted model takes one of these in place of a tensor.
+    """An input that is read box by box, which a fitted model takes in place of a tensor.
 
     If it has a `resident_bytes` too, that much of the budget is left for its caches.
     """
@@ -15,11 +15,11 @@ class RegionSource(Protocol):
 
     @property
     def dtype(self) -> Any:
-        """torch's or numpy's."""
+        """The type of its elements, as a dtype of torch's or of numpy's."""
 
     def read(self, box: tuple[slice, ...]) -> Any:
-        """A tensor or an array, for one slice of each axis. Slices lie within `shape`.
+        """Returns a tensor or an array, for one slice of each axis. Slices lie within `shape`.
 
-        It may be called on another thread, one call at a time, and again for the same box: it
-        must give the same values until the backward pass has ended.
+        It may be called on another thread, one call at a time, and again for the same box: it must
+        give the same values until the backward pass has ended.
         """

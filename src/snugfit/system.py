@@ -31,7 +31,7 @@ def resident_bytes() -> int:
 
 
 def let_go(storage: torch.UntypedStorage) -> None:
-    """Of a mapped file's pages, which count as this process's own once they have been read."""
+    """Evicts a mapped file's pages, which count as this process's own once they have been read."""
     if LINUX and storage.device.type == "cpu" and not storage.resizable():
         start = storage.data_ptr() - storage.data_ptr() % mmap.PAGESIZE
         length = storage.data_ptr() + storage.nbytes() - start
@@ -39,14 +39,14 @@ def let_go(storage: torch.UntypedStorage) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed blocks of up to 32 MiB."""
+    """Gives freed memory back to the system, since glibc keeps blocks of up to 32 MiB."""
     if LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """Planning makes so many objects that Python would go through all of torch's in each step."""
+    """Pauses the garbage collector, which planning's many objects would set off in each step."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -69,7 +69,7 @@ def processor() -> str:
 
 
 def processor_features() -> tuple[str, ...]:
-    """Virtual machines give one name to many generations."""
+    """Returns the CPU's model and flags, since virtual machines give many CPUs one name."""
     return tuple(map(_about_processor, ("cpu family", "model", "flags", "Features", "CPU part")))
 
 
@@ -84,7 +84,7 @@ def cache_folder() -> Path:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """What this process could still take, within its container's or job's limit."""
+    """Returns what this process could still take, within its container's or job's limit."""
     if not LINUX:
         import psutil
 
@@ -116,7 +116,7 @@ def _field(file: Path, name: str) -> int:
 
 
 def is_in_memory(folder: Path) -> bool:
-    """Whether its files would be kept in RAM."""
+    """Returns whether a folder's files would be kept in RAM."""
     if not LINUX:
         return False
     path, kinds = folder.resolve(), {}

@@ -41,7 +41,7 @@ def parse_bytes(text: str) -> int:
 
 
 def format_bytes(nbytes: int) -> str:
-    """Rounds up, so that a budget copied from a message is never too small."""
+    """Writes a size, rounded up so that a budget copied from a message is never too small."""
     for name, unit in ("TiB", TiB), ("GiB", GiB), ("MiB", MiB), ("KiB", KiB):
         if nbytes >= unit:
             return f"{-(-nbytes * 100 // unit) / 100:.2f} {name}"
@@ -49,7 +49,7 @@ def format_bytes(nbytes: int) -> str:
 
 
 def parse_rate(text: str) -> float:
-    """Bytes a second, from "3.35 TB/s" or, in bits, "400 Gb/s"."""
+    """Reads bytes a second from "3.35 TB/s" or, in bits, "400 Gb/s"."""
     number, unit = _quantity(text, '"3.35 TB/s" or "400 Gb/s"')
     if not (match := _RATE.fullmatch(unit)):
         raise ValueError("expected a unit of bytes or bits a second, such as GB/s, GiB/s or Gb/s")
@@ -62,7 +62,7 @@ def parse_rate(text: str) -> float:
 
 
 def parse_flop_rate(text: str) -> float:
-    """Operations a second, from "989 TFLOP/s", "67 teraFLOPS" or "624 TOPS"."""
+    """Reads operations a second from "989 TFLOP/s", "67 teraFLOPS" or "624 TOPS"."""
     number, unit = _quantity(text, '"989 TFLOP/s"')
     if not (match := _FLOP_RATE.fullmatch(unit.lower())):
         raise ValueError("expected a unit such as MFLOP/s, GFLOP/s, TFLOP/s or TOP/s")

@@ -310,14 +310,14 @@ def leaves_dense_what_counts_over_the_batch():
 
 def sends_each_row_once():
     _, model = pair()
-    ids, sent, start = torch.tensor([[0, 1, 1, 2], [2, 3, 3, 5]]), [], messages._started
+    ids, sent, start = torch.tensor([[0, 1, 1, 2], [2, 3, 3, 5]]), [], messages._start_batch
 
     def counted(group, posted):
         sent.extend(raw.nbytes for comes, _, raw in posted if not comes)
         return start(group, posted)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(messages, "_started", counted)
+        patch.setattr(messages, "_start_batch", counted)
         (model(ids).sum() + model(ids[:0]).sum()).backward()
     theirs, row = (2 if rank() else 3), WIDTH * 4
     counts = 3 * 8

@@ -31,7 +31,6 @@ swap_tensors: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 set_conjugate, set_negative = _C._set_conj, _C._set_neg
 # Makes C++ raise a message when it asks where the data of the storage with this key is.
 forbid_access: Callable[[int, str], None] = _C._set_storage_data_ptr_access_error_msg
-allow_access: Callable[[int], None] = _C._clear_storage_data_ptr_access_error_msg
 tensor_users: Callable[[Any], int] = methodcaller("_use_count")  # Python's references count as one
 is_view: Callable[[Tensor], bool] = methodcaller("_is_view")
 # Whether it is the zero of forward-mode autograd, which has no memory.
@@ -50,6 +49,10 @@ SHARE_CUDA = "_share_cuda_"  # the method of a storage that makes its handle for
 swap_memory: Callable[[UntypedStorage, UntypedStorage], None] | None = getattr(
     UntypedStorage, "_swap_data_ptr_", None
 )
+
+
+def allow_access(key: int) -> None:
+    _C._clear_storage_data_ptr_access_error_msg(key)  # older torch lacks it
 
 
 def has_hooks(tensor: Tensor) -> bool:

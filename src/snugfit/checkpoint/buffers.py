@@ -19,8 +19,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def rebuilt_buffers(model: nn.Module, stored: set[int]) -> dict[str, Tensor]:
-    """Returns a value for each buffer on the meta device whose id is not in `stored`. Changes
-    nothing."""
+    """Returns a value for each buffer on the meta device whose id is not in `stored`."""
     buffers = model.named_buffers(remove_duplicate=False)
     wanted = [name for name, buffer in buffers if buffer.is_meta and id(buffer) not in stored]
     found: dict[str, Tensor] = {}

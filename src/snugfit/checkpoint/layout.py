@@ -22,8 +22,7 @@ def stem(variant: str | None = None) -> str:
 
 
 def single_name(variant: str | None = None) -> str:
-    """Returns the name of an unsharded file. Where a folder has both, it counts and the index does
-    not."""
+    """Returns the name of an unsharded file, which takes precedence over an index beside it."""
     return stem(variant) + SUFFIX
 
 

@@ -13,8 +13,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def find_tensors(path: Path) -> dict[str, Stored]:
-    """Returns where each tensor is stored. `path` is a safetensors file, an index of shards, or a
-    folder with either."""
+    """Locates the tensors of a safetensors file, an index of shards, or a folder with either."""
     file = _entry_of(path) if path.is_dir() else path
     if file.suffix.lower() != ".json":
         return read_header(file).tensors

@@ -60,7 +60,7 @@ def write_tensors(
 
 @contextmanager
 def room_for(path: Path, nbytes: int) -> Iterator[None]:
-    """Refuses at once what cannot fit, and explains a disk that fills up later."""
+    """Refuses a write that cannot fit the disk, and explains a disk that fills up during it."""
     folder = path if path.is_dir() else path.parent
     try:
         if nbytes > shutil.disk_usage(folder).free:

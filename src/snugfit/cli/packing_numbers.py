@@ -28,7 +28,7 @@ def thousands_marks(times: Iterable[str], sizes: Iterable[str]) -> set[str]:
 
 
 def whole_number(cell: str, marks: set[str]) -> int:
-    """Raises a `ValueError` that completes a sentence about the cell."""
+    """Reads a cell's number, or raises a `ValueError` that completes a sentence about it."""
     if cell.isascii() and cell.isdigit() and len(cell) < 19:
         return int(cell)
     text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")

@@ -47,8 +47,7 @@ class BufferSheet(NamedTuple):
 
 
 def read_sheet(path: Path, is_solution: bool) -> BufferSheet:
-    """Reads a sheet of buffers. Every row of a solution has an offset, and no row of a problem
-    has."""
+    """Reads a problem, whose rows have no offsets, or a solution, whose rows all have one."""
     try:
         table, top = _find_table(path)
         header = _header(table[top], is_solution)

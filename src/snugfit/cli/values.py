@@ -45,8 +45,7 @@ def whole(least: int, most: int = 10**6) -> Callable[[str], int]:
 
 
 def path(text: str) -> Path:
-    """Returns a path with its tilde expanded, which a shell leaves alone in
-    `--html=~/report.html`."""
+    """Returns a path with its tilde expanded, as a shell does not in `--html=~/report.html`."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
@@ -75,8 +74,7 @@ def add_hardware(parser: argparse.ArgumentParser) -> None:
 
 
 def hardware_of(options: argparse.Namespace) -> dict[str, Any]:
-    """Returns the options for hardware as a Runner's arguments. Raises now what would stop it
-    later."""
+    """Checks the options for hardware, and returns them as a Runner's arguments."""
     from snugfit.backends import accelerators
     from snugfit.engine.options import read_options
     from snugfit.runner.model_context import own_device

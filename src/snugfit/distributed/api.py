@@ -16,9 +16,9 @@ from snugfit.distributed.group.process_group import (
     own_gpu,
 )
 from snugfit.distributed.parallel.gradient_reducer import GradientReducer
-from snugfit.distributed.parallel.replicas import check_alike, copy_model_from_first
+from snugfit.distributed.parallel.replicas import broadcast_model, check_same_model
 from snugfit.distributed.parallel.state import ParallelState, parallel_state_of
-from snugfit.distributed.tables.finding import candidates
+from snugfit.distributed.tables.candidates import candidates
 from snugfit.distributed.tables.parallel_state import ShardedTablesState
 from snugfit.engine.options import device_of, module_of
 from snugfit.fitting.fitted import fitting_of
@@ -60,10 +60,10 @@ def parallelize(
         raise ValueError("this model, or a part of it, has been parallelized already")
     if len(set(asked := ranks.gather("their settings", (split, partitions)))) > 1:
         raise ValueError(f"the ranks ask for different values of split and partitions: {asked}")
-    check_alike(module, ranks)
+    check_same_model(module, ranks)
     _use_own_gpu(module, ranks)
     if split == "space":
-        copy_model_from_first(module, ranks)
+        broadcast_model(module, ranks)
         ParallelState(ranks, is_spatial=True).install(module)
         if not fitting_of(module):  # only a fitted model has tiles
             fit(module)
@@ -78,7 +78,7 @@ def _data_parallel(
     found = candidates(model)
     everywhere = ranks.gather("their tables", set(found))
     tables = {name: it for name, it in found.items() if all(name in names for names in everywhere)}
-    copy_model_from_first(model, ranks, but=[*tables.values()])
+    broadcast_model(model, ranks, but=[*tables.values()])
     if tables:
         ShardedTablesState(model, ranks, tables, partitions)
     else:

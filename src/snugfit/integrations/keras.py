@@ -89,7 +89,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc]
         ]
 
     def _with_targets(self, run: Function, batches: list[Any]) -> Any:
-        """Targets are in memory during the forward pass, so they count as its inputs."""
+        """Runs a step with its targets counted as inputs, since they are in memory too."""
         targets = [batch[1:] for batch in batches if isinstance(batch, list | tuple)]
         with closing(Override(self.model, "forward", partial(_forward, self.model, targets))):
             return run(batches)
@@ -114,7 +114,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class _Loss(nn.Module):
-    """A criterion that tells the model's plans that a planned loss will follow."""
+    """A criterion that tells the model's plans that a planned loss will fill_from_recipes."""
 
 
 def _forward(

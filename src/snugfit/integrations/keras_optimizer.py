@@ -52,7 +52,7 @@ class KerasOptimizer(Optimizer):
         return self.step(update=partial(apply, *args, **kwargs))
 
     def _piecewise(self, update: Function, gradients: Any, weights: Any, rate: Any) -> None:
-        """Keras updates all weights at once, with several temporaries of their size."""
+        """Updates a few weights at a time, where Keras would make temporaries for them all."""
         product = getattr(self._inner, "_u_product", None)  # Nadam advances it in each call
         before = None if product is None else product.value.clone()
         for piece in _pieces([gradient.numel() for gradient in gradients]):

@@ -68,9 +68,9 @@ class FitCallback(Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         first, *others = trainer.optimizers
         self._remove_overrides()
-        several = _Several([first, *others]) if others else None
-        self._settings.fit(pl_module, several or first)
-        self._overrides += several.overrides() if several else []
+        combined = _CombinedOptimizer([first, *others]) if others else None
+        self._settings.fit(pl_module, combined or first)
+        self._overrides += combined.overrides() if combined else []
         self._plan_steps(pl_module)
         ending = partial(_paged_state_first, pl_module)
         self._overrides.append(Override(trainer.strategy, "teardown", ending))
@@ -142,7 +142,7 @@ def _planned(model: nn.Module, name: str, step: Function, batch: Any, *indices: 
     return planned_call(model, name, from_items, *items)
 
 
-class _Several(Optimizer):
+class _CombinedOptimizer(Optimizer):
     """Shows the parameters and state of several optimizers to `fit`, which takes one."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:

@@ -1,4 +1,4 @@
-"""Puts off a LightningModule's `self.log` for as long as nothing can tell.
+"""Defers a LightningModule's `self.log` until its values are read.
 
 Logging reads data, which would have half of a recorded step run before the rest is known.
 """
@@ -18,7 +18,7 @@ from snugfit.integrations.steps import Function, Override
 
 @contextmanager
 def deferred_logs(model: Any) -> Iterator[None]:
-    """Values are logged in order: at the end, or before the trainer's metrics are read."""
+    """Defers `model.log` until the end of the block, or until the trainer's metrics are read."""
     waiting: list[Callable[[], None]] = []
 
     def flush() -> None:

@@ -17,8 +17,7 @@ _FROM_THE_FRAMEWORK = ("model", "device", "optimizer", "criterion")
 
 
 class Settings:
-    """A callback's arguments for `fit`. They are checked at once, so that a mistake does not wait
-    for the data to load."""
+    """A callback's arguments for `fit`, checked before any data is loaded."""
 
     def __init__(self, budget: Size, options: dict[str, Any]) -> None:
         known = inspect.signature(fit).parameters
@@ -51,8 +50,7 @@ class Settings:
 
 
 def figures(model: nn.Module) -> dict[str, float]:
-    """Returns the report as a log's entries. There are none until a training step has been
-    completed."""
+    """Returns the last training step's report as a log's entries, or none before that step."""
     fitting = fitting_of(model)
     report = fitting.current.steps.report if fitting and fitting.current else None
     fields = dataclasses.asdict(report) if report else {}

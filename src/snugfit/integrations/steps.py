@@ -51,8 +51,7 @@ class Override:
             attributes.update({self._name: self._method} if self._is_own else {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """Gives the plain method to a copy that is made during a run, such as one for averaged
-        weights."""
+        """Gives the plain method to a copy that is made during a run, as for averaged weights."""
         return copy.deepcopy(self._method, memo)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -132,8 +132,7 @@ def _limit(budget: int | str | None, hardware: Hardware) -> int | str | None:
 
 
 def _sweep(compiler: Compiler, asked: Analysis) -> tuple[Point, ...]:
-    """Returns plans from the least arena to one in which each layer runs whole. Equal plans are
-    given once."""
+    """Returns the distinct plans from the least arena to one in which each layer runs whole."""
     programs = [compiler.compile("min"), compiler.compile()]
     least = programs[0].arena_bytes
     ratio = (asked.plain_peak / least) ** (1 / (_POINTS - 1)) if least < asked.plain_peak else 1

@@ -102,8 +102,7 @@ def _nodes(analysis: PricedPlan) -> list[str]:
 
 
 def _edges(analysis: PricedPlan) -> Iterator[str]:
-    """Yields an edge from each input or op to each op that reads it. Weights would only hide the
-    rest."""
+    """Yields an edge from each input or op to each op that reads it. Weights get none."""
     graph = analysis.graph
     origins = {b: (f"op{i}", op.phase) for i, op in enumerate(graph.ops) for b in op.writes}
     for index, buffer in enumerate(graph.buffers):

@@ -73,8 +73,7 @@ def _tiers_used(plan: Plan) -> set[str]:
 
 
 def _of_bare_plan(plan: Plan, name: str) -> PricedPlan:
-    """Prices a plan whose file tells of no device, model or budget, and of no time but
-    the step's."""
+    """Prices a plan whose file has only a step's time, and no device, model or budget."""
     graph, used = _with_shares_of_time(plan), check(plan, plan.planned_peak)
     tiers = tuple(Tier(it, used.get(it, 0), _INSTANT, _INSTANT) for it in sorted(_tiers_used(plan)))
     hardware = Hardware(
@@ -96,8 +95,7 @@ def _of_bare_plan(plan: Plan, name: str) -> PricedPlan:
 
 
 def _with_shares_of_time(plan: Plan) -> Graph:
-    """Returns the graph with op times that add up to the step's, in proportion to those known or to
-    their work."""
+    """Returns the graph with op times scaled so that they add up to the step's."""
     weights = [_YARDSTICK.seconds(op) for op in plan.graph.ops]
     runs = [step.op for step in plan.steps if isinstance(step, Run)]
     if sum(weights[op] for op in runs) < 1 / _INSTANT:

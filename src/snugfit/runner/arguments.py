@@ -22,7 +22,7 @@ def is_one_input(item: Any) -> bool:
     return isinstance(item, (Tensor, np.ndarray, Mapping, tuple, *_ENCODED)) or is_source(item)
 
 
-def spread(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the positional and the named arguments in `inputs`. A tuple or a list holds several
     arguments, and a dictionary named ones."""
     if isinstance(inputs, Mapping):

@@ -14,9 +14,9 @@ from snugfit.distributed.group.world import World
 from snugfit.distributed.parallel.buckets import buckets_of
 from snugfit.distributed.parallel.gradient_reducer import GradientReducer
 from snugfit.distributed.parallel.replicas import (
-    check_alike,
-    copy_from_first,
-    copy_model_from_first,
+    broadcast_model,
+    broadcast_tensors,
+    check_same_model,
 )
 from snugfit.distributed.parallel.state import parallel_state_of
 from snugfit.runner.loader import RankSampler
@@ -35,8 +35,7 @@ def is_parallel(model: nn.Module) -> bool:
 
 
 class DataParallelTraining:
-    """The Runner's collectives, for a model that is plain, wrapped in `DistributedDataParallel`, or
-    parallelized."""
+    """The Runner's collectives, for a model that is plain, parallelized or wrapped in DDP."""
 
     def __init__(self, model: nn.Module, timeout: float | None) -> None:
         """Finds the model's process group. With no `timeout`, a plain model joins no group."""
@@ -65,7 +64,7 @@ class DataParallelTraining:
 
     @contextmanager
     def joined(self, optimizer: Optimizer | None) -> Iterator[None]:
-        """Afterwards, a model that was plain is plain again."""
+        """Makes the model data-parallel until the end of the block, if it is not already."""
         ranks, module, own = self.world.ranks, self._module, None
         if ranks:
             groups, inside = optimizer.param_groups if optimizer else [], set(module.parameters())
@@ -73,11 +72,11 @@ class DataParallelTraining:
             self.world.check_same(weights_outside_the_model=[(*p.shape,) for p in self._outsiders])
             is_plain = not (self._wrapper or self._parallel)
             if is_plain:
-                check_alike(module, ranks)
+                check_same_model(module, ranks)
             with self.world.aborting_on_error():
-                copy_from_first("the first weights", self._outsiders, ranks)
+                broadcast_tensors("the first weights", self._outsiders, ranks)
                 if is_plain:
-                    copy_model_from_first(module, ranks)
+                    broadcast_model(module, ranks)
             if is_plain and optimizer:
                 self._parallel = own = GradientReducer(module, ranks)
         try:
@@ -116,7 +115,7 @@ class DataParallelTraining:
         if self._wrapper and self.world.ranks:
             self.world.barrier("buffers")
             with self.world.aborting_on_error():
-                copy_from_first("buffers", self._module.buffers(), self.world.ranks)
+                broadcast_tensors("buffers", self._module.buffers(), self.world.ranks)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Returns a context in which ranks may call the model different numbers of times."""

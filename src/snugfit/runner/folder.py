@@ -19,8 +19,8 @@ _IN_SHARDS = "model", "optimizer"
 
 
 @contextmanager
-def claimed(folder: Path, resume: bool, world: World) -> Iterator[Checkpoint | None]:
-    """Gives the checkpoint to go on from."""
+def open_folder(folder: Path, resume: bool, world: World) -> Iterator[Checkpoint | None]:
+    """Locks a run's folder, and yields the checkpoint to resume from, if any."""
     path = folder / "checkpoints/last.safetensors"
     with ExitStack() as stack:
         if world.is_main_rank:
@@ -95,7 +95,7 @@ def _prepare_shards(shards: Path) -> list[Path]:
 
 
 def _clear_shards(root: Path) -> None:
-    """Removes those that no checkpoint names any more, not even the user's copy of one."""
+    """Removes the folders of shards that no checkpoint names, not even a user's copy of one."""
     if folders := {path for path in root.glob("shards-*") if path.name[7:].isdecimal()}:
         for path in filter(Path.is_file, root.glob("*.safetensors*")):
             with suppress(InputError):  # it is no checkpoint

@@ -1,4 +1,4 @@
-"""What a step's plan, and so the order of its sums, depends on. A resumed run needs the same."""
+"""Resolves and restores the limits that a plan depends on, which a resumed run has to keep."""
 
 import warnings
 from dataclasses import replace

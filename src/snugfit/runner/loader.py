@@ -260,7 +260,7 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def _one_ahead(items: Iterable[Any]) -> Generator[Any]:
-    """Asks for the next item before this one is used: a slide then decodes in the background."""
+    """Yields each item once the next has been asked for, so that it loads in the background."""
     held: list[Any] = []
     try:
         for item in items:

@@ -23,7 +23,7 @@ class AsyncWriter:
         self._pending: deque[Future[Any]] = deque()
 
     def submit(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
-        """Raises the errors of earlier work."""
+        """Queues `work`, and raises the errors of earlier work."""
         while self._pending and (self._pending[0].done() or len(self._pending) > _MOST_BEHIND):
             self._pending.popleft().result()
         self._pending.append(self._thread.submit(work, *args))
@@ -34,7 +34,7 @@ class AsyncWriter:
             self._pending.popleft().result()
 
     def after_all(self, work: Callable[[], int]) -> int:
-        """Runs behind all other work, and drops that work's errors: one is on its way already."""
+        """Runs `work` last, and drops the errors of earlier work: one is being raised already."""
         self._pending.clear()
         return self._thread.submit(work).result()
 
@@ -71,7 +71,7 @@ class MetricsLogger:
         return metrics
 
     def sync(self) -> int:
-        """Puts all on the disk. Returns the length of the CSV file."""
+        """Flushes the files to the disk, and returns the length of the CSV file."""
         if not (self._file and self._board):
             return 0
         self._board.flush()

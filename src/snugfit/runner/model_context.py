@@ -29,7 +29,7 @@ from snugfit.errors import InputError
 from snugfit.fitting.fitted import Fitting, fitting_of
 from snugfit.planner import Plan
 from snugfit.reports import Report
-from snugfit.runner.arguments import moved, spread
+from snugfit.runner.arguments import as_arguments, moved
 from snugfit.runner.data_parallel import is_parallel, unwrapped
 from snugfit.runner.limits import limits_of, resolved, resumed
 from snugfit.runtime.ranks import world_size
@@ -121,7 +121,7 @@ class ModelContext:
 
     def call(self, inputs: Any, trains: bool = False) -> Any:
         """Calls the model. Only training goes through DDP, whose calls all ranks have to make."""
-        args, kwargs = spread(inputs)
+        args, kwargs = as_arguments(inputs)
         with self._autocast():
             return (self.given if trains else self.model)(*args, **kwargs)
 
@@ -150,7 +150,7 @@ class ModelContext:
         if any(map(is_in_a_file, self.model.parameters())):
             machine.open_files()
         with real_target(machine, self._options) as target, self._autocast():
-            args, kwargs = spread(moved(inputs, self.device))
+            args, kwargs = as_arguments(moved(inputs, self.device))
             job = Job(self.model, args, kwargs, accumulates=accumulates, optimizer=self.optimizer)
             if parallel := parallel_state_of(uncompiled(self.model)):
                 job = replace(job, for_ranks=parallel.held_bytes + parallel.backward_bytes)

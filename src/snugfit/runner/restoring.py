@@ -11,7 +11,7 @@ from snugfit._torch.autograd import uncompiled
 from snugfit.capture.tensors import Layout
 from snugfit.checkpoint.reading import read_header
 from snugfit.distributed.parallel.pieces import assembled, pages_of, pieces_of
-from snugfit.distributed.parallel.shards import RowSharding, goes_by_row, sharding_of
+from snugfit.distributed.parallel.shards import RowSharding, is_per_row, sharding_of
 from snugfit.fitting.fitted import fitting_of
 from snugfit.fitting.session import Session
 from snugfit.graph import Site
@@ -22,8 +22,7 @@ from snugfit.runtime.weight_file import WeightFile
 
 
 def restore(part: Any, checkpoint: Checkpoint, name: str, model: nn.Module) -> None:
-    """Loads one part of a checkpoint into `part`: `model`, or something else with a
-    `state_dict`."""
+    """Loads one part of a checkpoint into `part`, which has a `load_state_dict`."""
     fitting = fitting_of(uncompiled(model))
     session = fitting.current if fitting else None
     if not (session and session.pager.is_on and isinstance(part, nn.Module | Optimizer)):
@@ -43,7 +42,7 @@ def _own_rows(saved: Any, part: Any) -> Any:
         for at, weight in enumerate(weights):
             sharding, state = sharding_of(weight), saved["state"].get(at, {})
             for key, whole in state.items():
-                if sharding and goes_by_row(whole, sharding.total):
+                if sharding and is_per_row(whole, sharding.total):
                     state[key] = _cut(whole, sharding, weight)
     return saved
 
@@ -61,8 +60,7 @@ class _Pages:
         self._tensors.check_unchanged()
 
     def in_file(self, name: str, order: list[int]) -> Tensor:
-        """Returns a stored tensor. A large one is a page that is read from the checkpoint, row by
-        row."""
+        """Returns a stored tensor: if it is large, as a page that is read from the checkpoint."""
         _, offset, shape, dtype = self._stored[name]
         if prod(shape) * dtype.itemsize <= SMALLEST_PAGE:
             return self._tensors.read(name, order)

@@ -117,7 +117,9 @@ class Runner:
                 world.check_same(use_of_a_folder=bool(self._folder))
                 last = None
                 if self._folder:
-                    last = stack.enter_context(folders.claimed(self._folder, self._resume, world))
+                    last = stack.enter_context(
+                        folders.open_folder(self._folder, self._resume, world)
+                    )
                 before = folders.context_state(last, world) if last else None
                 stack.enter_context(self._context.running(before))
                 stack.enter_context(parallel.joined(self._context.optimizer))
@@ -300,7 +302,7 @@ class Runner:
     def _step(
         self, batches: Iterator[tuple[Any, Position]], loader: BatchLoader, logger: MetricsLogger
     ) -> Callable[[], dict[str, float]]:
-        """Returns what waits for the step's figures."""
+        """Takes a step, and returns a function that waits for its figures."""
         figures, position = take_step(self._context, self._parallel, batches, loader)
         if self._scheduler and not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()

@@ -39,7 +39,7 @@ class Written(NamedTuple):
 
 
 def packed(what: str, item: Any) -> bytes:
-    """Refuses now what could not be loaded later."""
+    """Serializes an item, and refuses one that `unpacked` could not load."""
     try:
         torch.save(item, buffer := io.BytesIO())
         unpacked(buffer.getvalue())

@@ -13,7 +13,7 @@ from snugfit.capture.tensors import is_ordinary
 from snugfit.checkpoint.distributed.archive import Archive, packed, unpacked
 from snugfit.checkpoint.shards import listed
 from snugfit.distributed.parallel.pieces import assembled, overwrite, pages_of, spans
-from snugfit.distributed.parallel.shards import RowSharding, goes_by_row, sharding_of
+from snugfit.distributed.parallel.shards import RowSharding, is_per_row, sharding_of
 
 Entries = dict[str, Tensor | bytes]
 _OUTLINE = "outline"  # all but the tensors, each of which has a note there
@@ -60,7 +60,7 @@ def entries_of(model: nn.Module, optimizer: Optimizer | None, extra: Any, first:
                 key: noted(
                     f"optimizer.{at}.{key}",
                     it,
-                    sharding if sharding and goes_by_row(it, sharding.rows) else None,
+                    sharding if sharding and is_per_row(it, sharding.rows) else None,
                 )
                 for key, it in own.items()
             }
@@ -108,7 +108,7 @@ class SavedState:
         return problems
 
     def restore(self, model: nn.Module, optimizer: Optimizer | None) -> Any:
-        """Returns the extra state."""
+        """Loads the model and the optimizer, and returns the extra state."""
         own = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
         rest, filled = {}, set[int]()
         for key, item in model.state_dict(keep_vars=True).items():

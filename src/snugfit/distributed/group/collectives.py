@@ -155,8 +155,7 @@ class Collectives:
         self._state.checked.add(device)
 
     def _close_gloo(self) -> None:
-        """Closes Gloo's connections. Gloo has no `abort`, but closes a connection on which a wait
-        times out."""
+        """Closes Gloo's connections by letting a wait on each time out, as it has no `abort`."""
         for peer in range(self._group.size()):
             with suppress(RuntimeError):
                 if peer != self._group.rank():

@@ -22,22 +22,22 @@ class P2PBatch:
         self._ranks, self._sent = ranks, sent  # which have to live until they have gone
         self._staged: list[tuple[Tensor, Tensor]] = []
         messages = [
-            (is_to_come, peer, self._reachable(tensor, is_to_come).view(torch.uint8))
-            for is_to_come, tensors in ((True, received), (False, sent))
+            (is_received, peer, self._reachable(tensor, is_received).view(torch.uint8))
+            for is_received, tensors in ((True, received), (False, sent))
             for peer, tensor in tensors.items()
             if peer != ranks.rank and tensor.numel()
         ]
         self._pending = None
         if messages:
-            launch = partial(_started, ranks.group, messages)
+            launch = partial(_start_batch, ranks.group, messages)
             self._pending = ranks.collectives.start(_ABOUT, messages[0][2].device, launch)
 
-    def _reachable(self, tensor: Tensor, is_to_come: bool) -> Tensor:
+    def _reachable(self, tensor: Tensor, is_received: bool) -> Tensor:
         """Returns the tensor, or a copy on the CPU for Gloo, which sends only from there."""
         if tensor.is_cpu or self._ranks.collectives.runs_on(tensor.device):
             return tensor
-        copy = torch.empty_like(tensor, device="cpu") if is_to_come else tensor.cpu()
-        self._staged += [(tensor, copy)] * is_to_come
+        copy = torch.empty_like(tensor, device="cpu") if is_received else tensor.cpu()
+        self._staged += [(tensor, copy)] * is_received
         return copy
 
     def wait(self) -> None:
@@ -48,9 +48,8 @@ class P2PBatch:
         self._pending, self._staged, self._sent = None, [], {}
 
 
-def _started(group: Any, messages: list[tuple[bool, int, Tensor]]) -> list[Any]:
-    """Starts the messages. NCCL needs them as one batch, which takes several times as long to
-    start."""
+def _start_batch(group: Any, messages: list[tuple[bool, int, Tensor]]) -> list[Any]:
+    """Starts the messages: one by one on Gloo, which is quicker, and as a batch on NCCL."""
     if all(raw.is_cpu for *_, raw in messages):
         return [(group.recv if comes else group.send)([raw], to, 0) for comes, to, raw in messages]
     return dist.batch_isend_irecv(

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from snugfit.backends import accelerators
 from snugfit.distributed.group.collectives import Collectives, PendingWork
-from snugfit.distributed.group.rendezvous import calm_gloo, start_group
+from snugfit.distributed.group.rendezvous import deprioritize_gloo, start_group
 from snugfit.distributed.group.serialization import describe_error, dumps, loads, rebuild_error
 from snugfit.errors import BudgetError, RankError
 from snugfit.runtime.ranks import own_rank, world_size
@@ -47,7 +47,7 @@ def join(timeout: float = TIMEOUT) -> "ProcessGroup | None":
     if not dist.is_initialized():
         start_group(timeout)
         atexit.register(_leave)
-    calm_gloo()
+    deprioritize_gloo()
     return ProcessGroup(dist.group.WORLD)
 
 

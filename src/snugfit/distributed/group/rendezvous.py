@@ -65,7 +65,7 @@ def loopback_store(port: int) -> dist.TCPStore:
     )
 
 
-def calm_gloo() -> None:
+def deprioritize_gloo() -> None:
     """Makes Gloo's socket thread a batch thread.
 
     Gloo's thread for sockets spins while another holds a lock. With every core busy it would push

@@ -217,7 +217,7 @@ def _name_of(kind: type) -> str:
 
 
 def _loaded_class(name: str) -> Any:
-    """Looks only in modules that are loaded, and past any `__getattr__` that would import more."""
+    """Finds a class in the modules that are loaded, past any `__getattr__` that would import."""
     module, _, path = name.partition(":")
     found = sys.modules.get(module)
     for part in path.split("."):

@@ -1,4 +1,4 @@
-"""The ranks of a job, if there are any others. In a world of one, collectives cost nothing."""
+"""The ranks of a job, behind collectives that also work in a single process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,8 +48,7 @@ class World:
 
     @contextmanager
     def aborting_on_error(self) -> Iterator[None]:
-        """Aborts the process group on an error, around collectives that have no barrier to pass one
-        on."""
+        """Aborts the group on an error, for collectives with no barrier to pass it on."""
         try:
             yield
         except Exception as error:

@@ -29,7 +29,7 @@ class RankCoordinator:
         self._footprint, self._driver, self._tape = footprint, driver, driver.tape
         self._spatial: SpatialPlanning | None = None
         self.parallel: ParallelState | None = None
-        self._is_due = False
+        self._owes_barrier = False
 
     @property
     def exchanges_in_forward(self) -> bool:
@@ -38,8 +38,8 @@ class RankCoordinator:
     @contextmanager
     def calling(self, root: nn.Module, inputs: tuple[Any, ...]) -> Iterator[None]:
         """Wraps one call of a fitted module. A `BudgetError` in it is raised on all ranks."""
-        parallel = self._look_around(root)
-        with self._failing_together():
+        parallel = self._find_parallel_state(root)
+        with self._sharing_budget_errors():
             if not (parallel and parallel.is_spatial):
                 yield
                 return
@@ -51,7 +51,7 @@ class RankCoordinator:
             with self._spatial.on_a_sample() if is_model else nullcontext():
                 yield
 
-    def _look_around(self, root: nn.Module) -> ParallelState | None:
+    def _find_parallel_state(self, root: nn.Module) -> ParallelState | None:
         model, wrapper = self._footprint.roots[0], running_wrapper()
         if wrapper and root is model:
             self.parallel = DdpState(wrapper, model)
@@ -62,10 +62,10 @@ class RankCoordinator:
         return self.parallel
 
     @contextmanager
-    def _failing_together(self) -> Iterator[None]:
+    def _sharing_budget_errors(self) -> Iterator[None]:
         # The replay of a checkpointed region comes at another moment on each rank.
         parallel = self.parallel if autograd.current_pass() == -1 else None
-        self._is_due = bool(parallel and parallel.syncs_at_calls)
+        self._owes_barrier = bool(parallel and parallel.syncs_at_calls)
         try:
             yield
         except BudgetError as error:
@@ -78,7 +78,7 @@ class RankCoordinator:
                 parallel.ranks.fail(error)
             raise
         finally:
-            self._is_due = False
+            self._owes_barrier = False
 
     def recording_backward(self) -> AbstractContextManager[None]:
         if not isinstance(self.parallel, DdpState):
@@ -86,20 +86,19 @@ class RankCoordinator:
         return comparing_addresses(self._footprint.roots[0].parameters(), self._tape)
 
     def agree(self) -> None:
-        """Waits until all ranks know that their call fits. Raises the `BudgetError` of any
-        other."""
+        """Waits until all ranks know that their call fits, or raises another's `BudgetError`."""
         parallel = self.parallel
         if self._tape.is_paging and isinstance(parallel, DdpState) and parallel.has_bucket_views:
             error = UnsupportedError(
                 "this model's gradients have to be paged, and gradient_as_bucket_view=True keeps "
                 "them in memory. Use snugfit.distributed.parallelize, which needs no copy of them."
             )
-            if self._is_due:
+            if self._owes_barrier:
                 with settings.bare():
                     parallel.ranks.fail(error)
             raise error
-        if self._is_due and parallel:
-            self._is_due = False
+        if self._owes_barrier and parallel:
+            self._owes_barrier = False
             with settings.bare():
                 parallel.ranks.barrier("whether a call fits")
 

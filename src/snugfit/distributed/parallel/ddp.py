@@ -19,7 +19,7 @@ class DdpState(ParallelState):
     def __init__(self, wrapper: DistributedDataParallel, model: nn.Module) -> None:
         super().__init__(ProcessGroup(wrapper.process_group))
         self._wrapper = weakref.ref(wrapper)
-        self.are_gradients_buckets = wrapper.gradient_as_bucket_view
+        self.has_bucket_views = wrapper.gradient_as_bucket_view
         self.is_syncing = wrapper.require_backward_grad_sync
         # A part of a model may be called any number of times, and `join` mimics only DDP's own.
         self._is_in_step = wrapper.module is model and not is_joining(wrapper)
@@ -31,7 +31,7 @@ class DdpState(ParallelState):
         }
         ignored |= {table.weight for table in tables_in(model) if table.sparse}
         for weight in model.parameters():
-            is_counted = self.are_gradients_buckets and weight.grad is not None
+            is_counted = self.has_bucket_views and weight.grad is not None
             if weight.requires_grad and weight not in ignored and not is_counted:
                 yield weight
 

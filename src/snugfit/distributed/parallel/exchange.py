@@ -15,7 +15,7 @@ from snugfit.runtime.edges import Edge, cropped
 
 
 class SharedBlocks(Blocks):
-    """The blocks of other ranks are zeros here, and what they have sent is laid over those."""
+    """Offloaded blocks in which other ranks' are zeros, overlaid with the boxes they sent."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -15,7 +15,7 @@ from snugfit.capture.tensors import tensors_in
 from snugfit.distributed.group.collectives import PendingWork
 from snugfit.distributed.group.process_group import ProcessGroup
 from snugfit.distributed.parallel.buckets import IN_FLIGHT, Bucket, buckets_of, bytes_in_flight
-from snugfit.distributed.parallel.replicas import copy_from_first, share_renormed_rows, tables_in
+from snugfit.distributed.parallel.replicas import broadcast_tensors, share_renormed_rows, tables_in
 from snugfit.distributed.parallel.state import ParallelState
 
 _ABOUT = "gradients"
@@ -83,11 +83,11 @@ class GradientReducer(ParallelState):
         # The garbage collector cannot follow a tensor's hooks.
         me = weakref.proxy(self)
         self._hooks = [
-            p.register_post_accumulate_grad_hook(partial(GradientReducer._arrived, me))
+            p.register_post_accumulate_grad_hook(partial(GradientReducer._on_accumulated, me))
             for p in weights
         ]
         self._hooks += [
-            p.register_hook(partial(GradientReducer._arriving, me, at))
+            p.register_hook(partial(GradientReducer._on_gradient, me, at))
             for at, p in enumerate(weights)
         ]
         weakref.finalize(self, _remove_all, self._hooks)
@@ -110,11 +110,10 @@ class GradientReducer(ParallelState):
     def _before_output(self, _: Any) -> None:
         self._begin()
         if autograd.reaches_all_leaves():
-            self.take_part()
+            self.join_pass()
 
-    def take_part(self) -> None:
-        """Joins the all-reduces of a backward pass that is known to add to some
-        weight's gradient."""
+    def join_pass(self) -> None:
+        """Joins the all-reduces of a backward pass that is known to add to some gradient."""
         self._begin()
         if self._is_in_pass and not self._accumulates:
             self._accumulates = True
@@ -126,8 +125,8 @@ class GradientReducer(ParallelState):
     def _finish_pass(self) -> None:
         """Lets a subclass run collectives of its own after the last bucket."""
 
-    def take_back(self, weight: Tensor) -> None:
-        """Averages a weight that was left out, from here on. No bucket may be under way."""
+    def include(self, weight: Tensor) -> None:
+        """Starts to all-reduce a weight that was left out. No bucket may be in flight."""
         self._skipped.discard(weight)
         self._watch_weights()
 
@@ -136,16 +135,16 @@ class GradientReducer(ParallelState):
             self._is_in_pass = True
             autograd.after_this_pass(self._end)
 
-    def _arriving(self, number: int, _: Tensor) -> None:
+    def _on_gradient(self, number: int, _: Tensor) -> None:
         """Notes a gradient that grows after it was sent. Reentrant checkpoints can add to one
         gradient several times in a pass."""
         if (weight := self._weights[number]) in self._sent:
             self._receive()
             self._stale.add(weight)
 
-    def _arrived(self, weight: Tensor) -> None:
+    def _on_accumulated(self, weight: Tensor) -> None:
         if self.is_syncing:
-            self.take_part()
+            self.join_pass()
             self._ready.add(weight)
             while self._next < len(self._buckets) and all(
                 part.tensor in self._ready for part in self._buckets[self._next].parts
@@ -159,8 +158,8 @@ class GradientReducer(ParallelState):
                 for bucket in self._buckets[self._next :]:
                     self._send(bucket)
                 self._receive()
-                self._average_the_rest()
-                copy_from_first("buffers", self._model.buffers(), self.ranks)
+                self._reduce_unbucketed()
+                broadcast_tensors("buffers", self._model.buffers(), self.ranks)
                 share_renormed_rows(self._renormed(), self.ranks)
                 self._finish_pass()
         finally:
@@ -195,7 +194,7 @@ class GradientReducer(ParallelState):
                 self._sparse[weight] = gradient if earlier is None else earlier + gradient
 
     @torch.no_grad()
-    def _average_the_rest(self) -> None:
+    def _reduce_unbucketed(self) -> None:
         """Averages the gradients that are sparse on some rank, or that the buckets have missed."""
         weights, missed = self._weights, self._stale | self._unbucketed
         self._set_sparse_aside(weights)
@@ -225,7 +224,7 @@ def _sparse_mean(gradient: Tensor | None, ranks: ProcessGroup) -> Tensor:
 
 
 class _Hook:
-    """A copy of the model is this rank's alone, so its hooks do nothing."""
+    """A module hook that does nothing in a copy of the model, which is one rank's alone."""
 
     def __init__(self, function: Callable[..., None] | None = None) -> None:
         self._function = function

@@ -11,8 +11,8 @@ from snugfit.distributed.group.process_group import ProcessGroup
 from snugfit.distributed.parallel.buckets import Bucket, buckets_of
 
 
-def check_alike(model: nn.Module, ranks: ProcessGroup) -> None:
-    """Raises the same `ValueError` on every rank."""
+def check_same_model(model: nn.Module, ranks: ProcessGroup) -> None:
+    """Raises the same `ValueError` on every rank if the ranks' models differ."""
     mine = {
         name: f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
         + (", trained" if tensor.requires_grad else "")
@@ -34,8 +34,8 @@ def check_alike(model: nn.Module, ranks: ProcessGroup) -> None:
                 )
 
 
-def copy_from_first(about: str, tensors: Iterable[Tensor], ranks: ProcessGroup) -> None:
-    """Gives them rank 0's values, a bucket at a time, so they may be paged."""
+def broadcast_tensors(about: str, tensors: Iterable[Tensor], ranks: ProcessGroup) -> None:
+    """Gives tensors rank 0's values, a bucket at a time, so that they may be paged."""
     with torch.no_grad():
         for bucket in _by_kind(tensors):
             flat = bucket.filled(lambda tensor: tensor if ranks.rank == 0 else None)
@@ -44,12 +44,10 @@ def copy_from_first(about: str, tensors: Iterable[Tensor], ranks: ProcessGroup) 
                 part.within(part.tensor.data).copy_(values)
 
 
-def copy_model_from_first(
-    model: nn.Module, ranks: ProcessGroup, but: Collection[Tensor] = ()
-) -> None:
+def broadcast_model(model: nn.Module, ranks: ProcessGroup, but: Collection[Tensor] = ()) -> None:
     skipped = set(but)
     tensors = (it for it in chain(model.parameters(), model.buffers()) if it not in skipped)
-    copy_from_first("the first weights", tensors, ranks)
+    broadcast_tensors("the first weights", tensors, ranks)
 
 
 def tables_in(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:

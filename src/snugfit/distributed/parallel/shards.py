@@ -17,8 +17,7 @@ LEAST_ELEMENTS = 2**17
 
 
 class RowSharding(NamedTuple):
-    """A round-robin sharding: row `i` of a table is row `i // size` of the shard on rank `i %
-    size`."""
+    """A round-robin sharding: a table's row `i` is row `i // size` on rank `i % size`."""
 
     total: int
     rank: int
@@ -72,7 +71,7 @@ def sharding_of(tensor: object) -> RowSharding | None:
     return record[0] if record else None
 
 
-def goes_by_row(state: object, rows: int) -> bool:
+def is_per_row(state: object, rows: int) -> bool:
     """Returns whether this part of an optimizer's state has an entry for each of a table's rows."""
     return isinstance(state, Tensor) and state.shape[:1] == (rows,)
 

@@ -92,7 +92,7 @@ class SpatialOpRunner(OpRunner):
         """Returns how the ranks share a loop, cached by identity: a reused plan is one object."""
         flow, ranks = tiled.flow, self._ranks.size
         if id(loop) not in self._divisions:
-            if _is_for_all(flow, loop):
+            if _is_replicated(flow, loop):
                 found = _Division(loop, [needs_of(flow, loop, loop.indices())] * ranks, None)
             else:
                 needs = [needs_of(flow, loop, tiles_of(loop, at, ranks)) for at in range(ranks)]
@@ -103,7 +103,7 @@ class SpatialOpRunner(OpRunner):
         return self._divisions[id(loop)]
 
 
-def _is_for_all(flow: Dataflow, loop: Loop) -> bool:
+def _is_replicated(flow: Dataflow, loop: Loop) -> bool:
     """Returns whether every rank has to run every tile of a loop.
 
     Each rank has pages of its own, and may have an array of its own to write to.

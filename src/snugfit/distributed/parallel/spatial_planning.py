@@ -71,8 +71,7 @@ class SpatialPlanning:
                 generator.set_state(torch.from_numpy(state))
 
     def grain_for(self, kernels: Iterable[Kernel]) -> int:
-        """Returns the bytes of a tensor that is not worth cutting, given the kernels that are to
-        run."""
+        """Returns the size in bytes below which these kernels' tensors are not worth cutting."""
         self._largest = max([self._largest, *(v.nbytes for it in kernels for v in it.writes)])
         return max(_FINEST, self._largest // _GRAINS_IN_LARGEST)
 
@@ -90,8 +89,7 @@ class SpatialPlanning:
             )
 
     def levelled(self, flow: Dataflow, device: Device) -> tuple[Dataflow, Device]:
-        """Returns the same planning problem on all ranks: that of a rank with the least room of
-        any."""
+        """Returns the planning problem of the rank with the least room, on all ranks."""
         graph = flow.graph
         standing = (graph.buffers[buffer] for buffer in graph.resident)
         fixed = sum(buffer.nbytes for buffer in standing if not buffer.kind.movable)
@@ -130,8 +128,7 @@ class SpatialPlanning:
     def fetch(
         self, values: Mapping[int, Value], edges: Mapping[int, Edge], needs: list[Needs] | None
     ) -> None:
-        """Brings each rank its `needs` of the values that are split over the ranks, or else all of
-        them."""
+        """Brings each rank its `needs` of values that are split over the ranks, or all of them."""
         wanted = []
         for buffer, value in values.items():
             of_ranks = needs or [{buffer: [whole(value.layout.shape)]}] * self.ranks.size

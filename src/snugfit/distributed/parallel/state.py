@@ -47,8 +47,7 @@ class ParallelState:
         del vars(model)[_RECORD]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as False, so that a copy of the model, such as an average of its weights, is this
-        rank's alone."""
+        """Pickles as False, so that a copy of the model is this rank's alone."""
         return bool, ()
 
 

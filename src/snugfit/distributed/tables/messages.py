@@ -14,8 +14,7 @@ def by_rank(tensor: Tensor, counts: Iterable[int]) -> dict[int, Tensor]:
 
 
 def partitioned(tensors: ByRank, count: int) -> list[dict[int, Tensor]]:
-    """Splits the rows of each tensor into `count` parts, and returns the parts of each
-    partition."""
+    """Splits each tensor's rows into `count` parts, and returns the parts of each partition."""
     if count == 1:
         return [dict(tensors)]
     parts: list[dict[int, Tensor]] = [{} for _ in range(count)]

@@ -1,4 +1,4 @@
-"""A shard's gradient, for which clipping and `GradScaler` get the answers of the whole table's."""
+"""Makes clipping and `GradScaler` see a shard's gradient as that of the whole table."""
 
 import math
 from collections.abc import Callable

@@ -12,7 +12,7 @@ from snugfit.distributed.group.messages import all_gather_p2p
 from snugfit.distributed.group.process_group import ProcessGroup
 from snugfit.distributed.parallel.gradient_reducer import GradientReducer
 from snugfit.distributed.parallel.shards import RowSharding
-from snugfit.distributed.tables import moving
+from snugfit.distributed.tables import resharding
 from snugfit.distributed.tables.partitions import PartitionTuner
 from snugfit.distributed.tables.state_dict import register_state_dict_hooks
 from snugfit.distributed.tables.table import Table
@@ -33,12 +33,12 @@ class ShardedTablesState(GradientReducer):
     ) -> None:
         super().__init__(model, ranks, but=[*tables.values()])
         self.exchanges_in_forward = True
-        known, self._tables = moving.optimizers(), []
+        known, self._tables = resharding.optimizers(), []
         sizes = [(*weight.shape, weight.dtype) for weight in tables.values()]
         for name, weight in tables.items():
             sharding = RowSharding(len(weight), ranks.rank, ranks.size)
             with settings.bare(), torch.no_grad():
-                moving.cut(weight, sharding, ranks, known)
+                resharding.shard_table(weight, sharding, ranks, known)
             self._tables.append(Table(name, weight, sharding, self))
         register_state_dict_hooks(model)
         device = next(iter(tables.values())).device
@@ -63,14 +63,13 @@ class ShardedTablesState(GradientReducer):
         self.held_bytes = max(self.held_bytes, _COPIES * self._fetched)
 
     def note_dense(self, weight: Tensor) -> None:
-        self.take_back(weight)
+        self.include(weight)
         for module in self._model.modules():
             if (fitting := fitting_of(module)) and fitting.current:
                 fitting.current.pager.registration.on_adoption()  # a failed call must not undo it
 
     def _start_pass(self) -> None:
-        """Waits for all ranks to begin the backward pass, and serves their last lookups
-        meanwhile."""
+        """Waits for all ranks to begin the backward pass, and serves their last lookups."""
         for table in () if autograd.reaches_all_leaves() else self._tables:
             if table.is_in_a_graph and not table.is_sharded:
                 text = f"{table.name!r} has just turned out to be read by more than lookups"
@@ -104,8 +103,7 @@ class ShardedTablesState(GradientReducer):
             table.end_pass()
 
     def _uses(self) -> list[list[list[int]]]:
-        """Returns, for each table and rank, how it has used the table and then its rows for each
-        rank."""
+        """Returns, by table and rank, the kind of its lookups and its rows for each rank."""
         own = [
             [_SPARSE if used.is_sparse else _DENSE, *table.counts(used.keys)]
             if (used := table.used)

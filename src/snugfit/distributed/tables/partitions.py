@@ -19,8 +19,7 @@ _LEAST_GAIN = 0.02  # below that, the times differ by chance
 
 
 class PartitionTuner:
-    """Times steps to choose the number of partitions. Its `count` is the same on all ranks at all
-    times."""
+    """Times steps to choose the number of partitions, which is the same on all ranks."""
 
     def __init__(self, ranks: ProcessGroup, device: torch.device, tables: object) -> None:
         """Starts with one partition. `tables` describes the tables, as a key for the cache."""

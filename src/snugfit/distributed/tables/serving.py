@@ -1,5 +1,7 @@
-"""How a rank gets rows from the others. They answer at whatever barrier they are waiting in, so
-ranks need not make the same lookups, nor as many."""
+"""Fetches rows from other ranks, which answer in whichever barrier they are waiting in.
+
+So ranks need not make the same lookups, nor as many.
+"""
 
 import weakref
 from itertools import count

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from snugfit.capture.interception import module_of
 from snugfit.distributed.parallel.pieces import assembled, pages_of, pieces_of
 from snugfit.distributed.parallel.shards import RowSharding, sharding_of
-from snugfit.distributed.tables.uses import ShardedTable, table_of
+from snugfit.distributed.tables.interception import ShardedTable, table_of
 from snugfit.errors import RankError
 
 _NOTE = "snugfit_shards"

@@ -13,10 +13,10 @@ from snugfit.distributed.group.process_group import ProcessGroup
 from snugfit.distributed.parallel import shards
 from snugfit.distributed.parallel.pieces import pages_of, spans
 from snugfit.distributed.parallel.shards import RowSharding, sparse_rows
-from snugfit.distributed.tables import moving, norms, serving
+from snugfit.distributed.tables import norms, resharding, serving
 from snugfit.distributed.tables.gradients import GradientExchange, Part, RowGradients, add_to
+from snugfit.distributed.tables.interception import RECORD, SHARDS
 from snugfit.distributed.tables.lookups import Lookup
-from snugfit.distributed.tables.uses import RECORD, SHARDS
 from snugfit.errors import UnsupportedError
 
 
@@ -26,7 +26,7 @@ class TableOwner(Protocol):
 
     @property
     def partitions(self) -> int: ...
-    def take_part(self) -> None: ...
+    def join_pass(self) -> None: ...
     def note_fetched(self, nbytes: int) -> None: ...
     def note_dense(self, weight: Tensor) -> None: ...
 
@@ -103,9 +103,8 @@ class Table:
             return [self.stub, functional.embedding(none, self.weight)]
 
     def keep(self, used: RowGradients, padding: int | None) -> None:
-        """Keeps a lookup's gradient until the end of a backward pass in which the ranks exchange
-        them."""
-        self._owner.take_part()
+        """Keeps a lookup's gradient until the ranks exchange theirs, at the end of a pass."""
+        self._owner.join_pass()
         barriers.read(used.values)
         with settings.bare():
             keys, values, is_sparse = used
@@ -119,8 +118,7 @@ class Table:
                 self.mark_gradient()
 
     def send(self, counts: list[list[int]], partitions: int) -> GradientExchange:
-        """Starts to send the gradients. `counts[a][b]` is how many rows rank `a` has for rank
-        `b`."""
+        """Starts to send the gradients: `counts[a][b]` rows from rank `a` to rank `b`."""
         keys, values = self._taken()
         return GradientExchange(
             self._ranks, self.weight, (keys % self._stride, values), counts, partitions
@@ -162,8 +160,7 @@ class Table:
             self.mark_gradient()
 
     def mark_gradient(self) -> None:
-        """Marks a gradient that has just been set as a shard's, so that its norms are the whole
-        table's."""
+        """Marks a new gradient as a shard's, so that its norms are the whole table's."""
         if (gradient := self.weight.grad) is None:
             self.used, self.stands_for_dense = None, False
         else:
@@ -185,7 +182,7 @@ class Table:
         with settings.bare(), torch.inference_mode(False), torch.no_grad():
             if weight.grad is not None:
                 norms.unmark(weight.grad)
-            moving.put_together(weight, self.sharding, self._ranks)
+            resharding.unshard_table(weight, self.sharding, self._ranks)
             SHARDS.take(weight)
             shards.unmark(weight)
             del vars(weight)[RECORD]

@@ -20,7 +20,7 @@ from snugfit.checkpoint.state import state_of, ties_in
 from snugfit.checkpoint.streaming import has_pages
 from snugfit.errors import InputError
 from snugfit.integrations.steps import Function, Override
-from snugfit.integrations.transformers.matching import follow, match
+from snugfit.integrations.transformers.matching import fill_from_recipes, match
 
 Fit = Callable[[nn.Module, Any], None]  # takes the model and its optimizer
 
@@ -81,5 +81,5 @@ def _restored(model: nn.Module, folder: Path) -> bool:
     known = {*recipes, *(model._keys_to_ignore_on_save or ())}
     if missing := [names[0] for names in ties_in(state_of(model)) if known.isdisjoint(names)]:
         raise InputError(f"{folder} is not a checkpoint of this model: it lacks {listed(missing)}")
-    follow(model, recipes)
+    fill_from_recipes(model, recipes)
     return True

@@ -15,7 +15,7 @@ from snugfit.api import fit
 from snugfit.checkpoint.shards import find_tensors, listed, tensors_in
 from snugfit.engine.options import Budget, Size, read_options
 from snugfit.errors import BudgetError, InputError, UnsupportedError
-from snugfit.integrations.transformers.matching import follow, load_weights, match
+from snugfit.integrations.transformers.matching import fill_from_recipes, load_weights, match
 from snugfit.integrations.transformers.recipes import Recipe
 from snugfit.integrations.transformers.saving import stream_saves
 from snugfit.units import format_bytes
@@ -64,7 +64,7 @@ def from_pretrained(
         raise InputError(str(error)) from error  # transformers' way to say "not found"
     if model is not reader.model:
         raise UnsupportedError(f"{type(model).__name__} loads its weights in a way of its own")
-    follow(fit(model, budget, **fit_options), reader.recipes)
+    fill_from_recipes(fit(model, budget, **fit_options), reader.recipes)
     stream_saves(model)
     return model
 

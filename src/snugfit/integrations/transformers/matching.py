@@ -26,8 +26,7 @@ load_weights: Any = PreTrainedModel._load_pretrained_model
 
 
 def match(model: Any, stored: Mapping[str, Stored], config: Any) -> tuple[dict[str, Recipe], Any]:
-    """Returns the recipes by name, and transformers' list of what is missing. `model` stays on
-    meta."""
+    """Returns the recipes by name, and what transformers finds missing, with `model` on meta."""
     state = {name: Recipe.of(place) for name, place in stored.items()}
     info, _ = load_weights(model, state, None, dataclasses.replace(config, device_map={"": "meta"}))
     where = config.pretrained_model_name_or_path
@@ -52,7 +51,7 @@ def match(model: Any, stored: Mapping[str, Stored], config: Any) -> tuple[dict[s
     return recipes, info
 
 
-def follow(model: Any, recipes: Mapping[str, Recipe]) -> None:
+def fill_from_recipes(model: Any, recipes: Mapping[str, Recipe]) -> None:
     """Fills the fitted `model`. What had to be converted is read from a scratch file."""
     sources = {n: r.source for n, r in recipes.items() if isinstance(r.source, Stored)}
     with ExitStack() as stack:

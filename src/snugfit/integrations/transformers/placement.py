@@ -32,7 +32,7 @@ def place_models_with(kind: Any) -> None:
 
 
 def calling_trainer() -> Trainer | None:
-    """Callbacks are not given their Trainer, and no event comes before it reads a checkpoint."""
+    """Finds the Trainer on the stack, since callbacks are not given theirs."""
     return next((variables["self"] for variables in _methods_of_trainers()), None)
 
 

@@ -19,8 +19,7 @@ def addresses_for(held: Sequence[LiveRange], buffers: Sequence[Buffer]) -> list[
 
 
 def _slots(held: Sequence[LiveRange], buffers: Sequence[Buffer]) -> list[list[int]]:
-    """Returns runs of live ranges that share an address, since in-place ops turn each into the
-    next."""
+    """Returns runs of live ranges that share an address, as the versions of a tensor do."""
     slots: list[list[int]] = []
     ending: dict[tuple[int, int], list[int]] = {}  # by its last buffer, and when that ends
     for index in sorted(range(len(held)), key=lambda index: held[index].start):

@@ -154,8 +154,7 @@ class _Schedule:
         }
 
     def _holder(self, live_range: LiveRange) -> tuple[int | None, int | None, int]:
-        """Returns a live range's tensor, or else the op that it is the workspace of;
-        and its size."""
+        """Returns a live range's tensor, the op whose workspace it is instead, and its size."""
         op = self._op_near(live_range.start) if live_range.buffer is None else None
         return live_range.buffer, op, live_range.nbytes
 
@@ -166,8 +165,7 @@ class _Schedule:
 
 
 def _table(columns: str, rows: Iterable[Sequence[object]]) -> Json:
-    """Returns columns and rows, which take half the room of the list of objects that the page makes
-    of them."""
+    """Returns columns and rows, which take half the room of a list of objects."""
     return {"columns": columns.split(), "rows": list(rows)}
 
 

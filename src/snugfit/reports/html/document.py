@@ -39,8 +39,7 @@ def page(analysis: PricedPlan) -> str:
 
 
 def embedded(analysis: PricedPlan) -> str:
-    """Returns the page in a frame of its own, which shares no style, id or global with
-    a notebook."""
+    """Returns the page in a frame, which shares no style, id or global with a notebook."""
     # The data is full of double quotes, so single ones make the shorter attribute.
     source = page(analysis).replace("&", "&amp;").replace("'", "&#39;")
     style = "width:100%;height:860px;border:1px solid #d0d5dd;box-sizing:border-box;resize:vertical"

@@ -1,6 +1,6 @@
-"""Who gets the same result from a sparse gradient as from the dense one that it stands for.
+"""Recognises the code that gets the same result from a sparse gradient as from a dense one.
 
-A table's dense gradient is mostly zeros, so it is made only when someone else asks for it.
+A table's dense gradient is mostly zeros, so it is made only when other code asks for it.
 """
 
 import torch

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from snugfit import system
 from snugfit.distributed.group.process_group import ProcessGroup
 from snugfit.distributed.parallel.pieces import pieces_of, resize, spans
-from snugfit.distributed.parallel.shards import RowSharding, goes_by_row, whole_pieces, whole_sparse
+from snugfit.distributed.parallel.shards import RowSharding, is_per_row, whole_pieces, whole_sparse
 from snugfit.errors import RankError
 
 State = dict[str, Any]
@@ -24,10 +24,12 @@ def optimizers() -> list[Optimizer]:
     return [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
 
 
-def cut(weight: Tensor, sharding: RowSharding, ranks: ProcessGroup, known: list[Optimizer]) -> None:
+def shard_table(
+    weight: Tensor, sharding: RowSharding, ranks: ProcessGroup, known: list[Optimizer]
+) -> None:
     """Shards a weight with rank 0's values, and its gradient and optimizer state with it."""
     gradient, weight.grad = weight.grad, None
-    resize(weight, sharding.rows, sharding.own(_from_first(weight, ranks)))
+    resize(weight, sharding.rows, sharding.own(_broadcast_pieces(weight, ranks)))
 
     def own(tensor: Tensor) -> Tensor:
         if tensor.is_sparse:
@@ -41,9 +43,8 @@ def cut(weight: Tensor, sharding: RowSharding, ranks: ProcessGroup, known: list[
     system.trim_heap()
 
 
-def put_together(weight: Tensor, sharding: RowSharding, ranks: ProcessGroup) -> None:
-    """Makes a sharded weight whole again, with its gradient and optimizer state. All ranks call it
-    together."""
+def unshard_table(weight: Tensor, sharding: RowSharding, ranks: ProcessGroup) -> None:
+    """All-gathers a sharded weight, with its gradient and optimizer state, on all ranks."""
 
     def whole(tensor: Tensor) -> Tensor:
         if tensor.is_sparse:
@@ -76,19 +77,18 @@ def _shared_states(
 
 
 def _states(weight: Tensor, rows: int, known: list[Optimizer]) -> list[tuple[str, State, str]]:
-    """Returns a weight's optimizer states that have an entry for each row, in the same order on all
-    ranks."""
+    """Returns a weight's per-row optimizer states, in the same order on all ranks."""
     found, seen = [], set[int]()
     for optimizer in known:
         state = vars(optimizer).get("state", {}).get(weight, {})
         if id(state) not in seen:  # a wrapper shares its optimizer's
-            keys = (key for key, item in state.items() if goes_by_row(item, rows))
+            keys = (key for key, item in state.items() if is_per_row(item, rows))
             found += [(f"{type(optimizer).__name__} {key}", state, key) for key in keys]
             seen.add(id(state))
     return sorted(found, key=lambda entry: entry[0])
 
 
-def _from_first(weight: Tensor, ranks: ProcessGroup) -> Iterator[Tensor]:
+def _broadcast_pieces(weight: Tensor, ranks: ProcessGroup) -> Iterator[Tensor]:
     shapes = ((stop - start, weight.shape[1]) for start, stop in spans(weight.shape, weight.dtype))
     for piece in map(weight.new_empty, shapes) if ranks.rank else pieces_of(weight):
         piece = piece.clone(memory_format=torch.contiguous_format)  # Gloo may keep it for long

@@ -15,7 +15,7 @@ from snugfit.capture.tensors import tensors_in
 from snugfit.distributed.parallel.pieces import overwrite, pieces_of
 from snugfit.distributed.parallel.shards import RowSharding
 from snugfit.distributed.tables.lookups import Lookup, lookup_in
-from snugfit.distributed.tables.readers import reader_takes_sparse
+from snugfit.distributed.tables.sparse_readers import reader_takes_sparse
 from snugfit.errors import UnsupportedError
 
 RECORD = "_snugfit_table"

@@ -1,4 +1,4 @@
-"""The weights that may be tables. The ops that read one then show whether it is."""
+"""Finds the weights that may be sharded tables, until an op shows that one is not."""
 
 from collections import Counter
 from itertools import chain
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from snugfit._torch.tensors import has_hooks
 from snugfit.checkpoint.streaming import page_of
 from snugfit.distributed.parallel.shards import is_large
-from snugfit.distributed.tables.uses import SHARDS
+from snugfit.distributed.tables.interception import SHARDS
 
 _LEAST_ROWS_PER_COLUMN = 8  # of a bare parameter: a layer's matrix is seldom that tall
 _CONTAINERS = nn.Module, nn.ParameterList, nn.ParameterDict, nn.Sequential, nn.ModuleList
