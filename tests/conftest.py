@@ -23,6 +23,12 @@ def pytest_configure(config):
     devices.DEVICE = config.getoption("device")
 
 
+def pytest_collection_finish():
+    """Keeps the libraries' millions of objects out of each collection and search for aliases."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def chosen_device(request, monkeypatch):
     if devices.DEVICE == "cpu" or not request.node.get_closest_marker("any_device"):
@@ -59,10 +65,9 @@ def no_wait_is_missing():
 
 @pytest.fixture
 def earlier_garbage_stays():
-    """Tensors of earlier tests that go in the middle of a measurement would hide its growth."""
+    """Freezes what earlier tests left, which would hide growth if it went in mid-measurement."""
+    gc.collect(), gc.collect()  # a finalizer may leave more
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

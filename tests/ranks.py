@@ -20,7 +20,9 @@ from snugfit.errors import BudgetWarning, ExactnessWarning
 
 # Forked from a process that has imported torch and run nothing, so a rank starts at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "snugfit.distributed", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "snugfit.distributed.api", "snugfit.runner", "pytest"]
+)
 PATIENCE = 240  # seconds, after which a job counts as hanging
 
 
