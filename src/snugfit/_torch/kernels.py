@@ -23,3 +23,13 @@ def onednn_memory_format(source: Tensor, weight: Tensor) -> Any:
     """Returns the memory format in which oneDNN would compute a convolution."""
     onednn = _C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
     return _C._conv_determine_backend_memory_format(source, weight, onednn)
+
+
+def current_stream_id(index: int) -> tuple[int, int, int]:
+    """Identifies a card's current stream, without the cost of making a `torch.cuda.Stream`."""
+    return _C._cuda_getCurrentStream(index)  # type: ignore[return-value]
+
+
+def select_stream(stream: torch.Stream) -> None:
+    """Makes a stream current, and its card too."""
+    _C._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)

@@ -1,7 +1,7 @@
 """The global switches that change what a kernel computes. A kernel runs under those of its call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from snugfit._torch.dispatch import no_autocast, no_dispatch_modes, no_torch_fun
 
 Settings = tuple[Any, ...]
 
+_UNCHANGED = nullcontext()
 _PRECISIONS = [("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv")]
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_grad_enabled, _C._set_grad_enabled),
@@ -37,9 +38,14 @@ def current() -> Settings:
     return tuple([get() for get, _ in _SWITCHES])
 
 
+def applied(wanted: Settings) -> AbstractContextManager[None]:
+    now = current()
+    return _UNCHANGED if now == wanted else _changed(now, wanted)
+
+
 @contextmanager
-def applied(wanted: Settings) -> Iterator[None]:
-    switches = zip(_SWITCHES, current(), wanted, strict=True)
+def _changed(now: Settings, wanted: Settings) -> Iterator[None]:
+    switches = zip(_SWITCHES, now, wanted, strict=True)
     changes = [(put, old, new) for (_, put), old, new in switches if old != new]
     try:
         for put, _, new in changes:

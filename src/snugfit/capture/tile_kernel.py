@@ -13,7 +13,8 @@ from snugfit.capture.kernel import Kernel, describe_site
 from snugfit.graph.access import Access, Tile
 from snugfit.graph.exactness import Exactness
 
-# Merges partial results into totals. It is told the parts' share of the work merged so far.
+# Merges partial results into totals, which may have a wider type. It is told the parts' share of
+# the work merged so far.
 Merge = Callable[[list[Tensor], list[Tensor], float], None]
 # Ops that give an element the same bits wherever it lies in a tile. An optimizer's step is made
 # of these. Most other functions have one routine for whole vectors, and another for the rest.
@@ -43,6 +44,7 @@ class TileKernel(Kernel):
     merge: Merge
     selects: bool  # its first result is an element of its operand, such as the greatest
     is_dense: bool = False  # its results are hardly ever zero, whatever its operands are
+    converts: bool = True  # or its tiles keep their own type until they are merged or stored
     redrawn: bool = False  # it draws other random numbers than the whole op would
     notes: Any = None  # the runtime's record of what loops have learnt of its tensors
 
@@ -85,7 +87,8 @@ class TileKernel(Kernel):
                     f"{describe_site(self.site)} has shape {tuple(part.shape)}, not {shape}"
                 )
             # A view of an operand would keep all of it alive, unknown to the plan.
-            is_view, dtype = storage_key(part) in taken, value.layout.dtype
+            is_view = storage_key(part) in taken
+            dtype = value.layout.dtype if self.converts else part.dtype
             tiles.append(part.to(dtype, copy=True) if is_view or part.dtype != dtype else part)
             taken.add(storage_key(tiles[-1]))
         return tiles
@@ -98,8 +101,8 @@ class TileKernel(Kernel):
         return self.args[position].tensor()  # type: ignore[no-any-return]
 
     def sum_type(self, position: int) -> tuple[torch.dtype, torch.device]:
-        dtype, *_, device = self.results[position].layout[:5]  # type: ignore[union-attr]
-        return exact(dtype), device
+        layout = self.results[position].layout  # type: ignore[union-attr]
+        return exact(layout.dtype), layout.device
 
     def result_order(self, position: int) -> list[int]:
         return _outermost_first(self.results[position].layout.stride)  # type: ignore[union-attr]

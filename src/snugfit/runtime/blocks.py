@@ -26,6 +26,7 @@ class _Block(NamedTuple):
     copy: Copy | None  # None if it is all zeros
 
 
+Stored = list[tuple[Box, Copy]]
 Parts = list[tuple[Copy, Part]]
 
 
@@ -94,14 +95,15 @@ class Blocks:
                 self._order = axis_order(tile)
                 sizes = self._ordered(self._shape), self._ordered(self._read)
                 self._widths = band_widths(*sizes, self._dtype.itemsize)
-            dense = self._in_bands(tile.permute(self._order), self._ordered(box))
+            dense = self._in_bands(tile.permute(self._order).to(self._dtype), self._ordered(box))
             copy = self._backing.reserve(dense.nbytes)
             skipped = int(dense.storage_offset()) * dense.itemsize
             pairs = [(dense.untyped_storage(), Copy(self.tier, copy.run(0, dense.nbytes, skipped)))]
             self._writing = self._backing.store(pairs), pairs
             self.nbytes += dense.nbytes
-        self._blocks[tuple(start for start, _ in box)] = _Block(box, copy)
-        for starts, (start, _) in zip(self._starts, box, strict=True):
+        corner = tuple([start for start, _ in box])
+        self._blocks[corner] = _Block(box, copy)
+        for starts, start in zip(self._starts, corner, strict=True):
             if bisect_left(starts, start) == bisect_right(starts, start):
                 insort(starts, start)
 
@@ -112,19 +114,10 @@ class Blocks:
 
     def fetch(self, box: Box) -> Callable[[], Tensor | None]:
         blocks = list(self._within(box))
-        if not any(block.copy for block in blocks):
+        stored = [(there, copy) for there, copy in blocks if copy]
+        if not stored:
             return lambda: None
-        wanted, size = self._ordered(box), self._dtype.itemsize
-        shape = extents(wanted)
-        strides = tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
-        parts = [
-            (copy, part)
-            for there, copy in blocks
-            if copy
-            for part in parts_of(self._ordered(there), self._widths, wanted, strides, size)
-        ]
-        is_direct = all(self._has_long_runs(part) for _, part in parts)
-        filled = (self._read_direct if is_direct else self._read_staged)(parts, shape)
+        filled = self._read_strips(stored, box) or self._read_parts(stored, box)
 
         def arrived() -> Tensor:
             tile = filled().permute(_inverse(self._order))
@@ -148,14 +141,14 @@ class Blocks:
         return copies * max(volume(box) for box, _ in self._blocks.values()) * self._dtype.itemsize
 
     def _within(self, box: Box) -> Iterator[_Block]:
-        corners = (
+        corners = [
             starts[bisect_right(starts, start) - 1 : bisect_left(starts, stop)]
             for starts, (start, stop) in zip(self._starts, box, strict=True)
-        )
+        ]
         return map(self._blocks.__getitem__, product(*corners))
 
     def _ordered(self, by_axis: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple([by_axis[axis] for axis in self._order])
+        return tuple(map(by_axis.__getitem__, self._order))
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self._dtype, device=self._device)
@@ -173,12 +166,41 @@ class Blocks:
         length = part.run_length
         return prod(part.shape) <= _FEW_RUNS * length or length * self._dtype.itemsize >= LONG_RUN
 
-    def _read_direct(self, parts: Parts, shape: Shape) -> Callable[[], Tensor]:
-        """Starts to read each run straight into the tile. The result waits for it."""
-        pieces, size = [], self._dtype.itemsize
+    def _read_strips(self, stored: Stored, box: Box) -> Callable[[], Tensor] | None:
+        """Starts to read, if the box and the blocks are ranges of the bytes of a dense tensor."""
+        sizes, shape = self._ordered(self._shape), self._ordered(extents(box))
+        at = next((at for at, size in enumerate(sizes) if size > 1), None)
+        if at is None or self._widths != sizes or shape[at + 1 :] != sizes[at + 1 :]:
+            return None
+        axis, row = self._order[at], prod(sizes[at + 1 :]) * self._dtype.itemsize
+        (first, last), pieces = box[axis], []
+        for there, copy in stored:
+            start, stop = there[axis]
+            if volume(there) * self._dtype.itemsize != (stop - start) * row:
+                return None
+            low, high = max(start, first), min(stop, last)
+            pieces += copy.run((low - start) * row, (high - low) * row, (low - first) * row)
+        return self._read_direct(pieces, shape)
+
+    def _read_parts(self, stored: Stored, box: Box) -> Callable[[], Tensor]:
+        wanted, size = self._ordered(box), self._dtype.itemsize
+        shape = extents(wanted)
+        strides = tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        parts = [
+            (copy, part)
+            for there, copy in stored
+            for part in parts_of(self._ordered(there), self._widths, wanted, strides, size)
+        ]
+        if not all(self._has_long_runs(part) for _, part in parts):
+            return self._read_staged(parts, shape)
+        pieces = []
         for copy, part in parts:
             for there, here in part.runs():
                 pieces += copy.run(there * size, part.run_length * size, here * size)
+        return self._read_direct(pieces, shape)
+
+    def _read_direct(self, pieces: list[Piece], shape: Shape) -> Callable[[], Tensor]:
+        """Starts to read straight into a tile. The result waits for it."""
         tile = self._empty(*shape)
         wait = self._load(tile, pieces)
 
@@ -244,4 +266,4 @@ class Blocks:
 
 
 def _inverse(order: list[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
+    return list(map(order.index, range(len(order))))

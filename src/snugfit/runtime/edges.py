@@ -1,6 +1,7 @@
 """The tensors at the edges of a loop: what it reads tiles from, and writes tiles to."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from operator import mul
 from typing import NamedTuple, Protocol
@@ -40,7 +41,7 @@ class Dense:
         return edge
 
     def fetch(self, box: Box) -> Callable[[], Tensor | None]:
-        return lambda: self.at(box)
+        return partial(self.at, box)
 
     def at(self, box: Box, like: Tensor | None = None) -> Tensor:
         if self.tensor is None and self._stride is not None:
@@ -73,7 +74,8 @@ def axis_order(tile: Tensor) -> list[int]:
     strides = tile.stride()
     if 0 in strides:
         return list(range(tile.dim()))
-    return sorted(range(tile.dim()), key=lambda axis: (-strides[axis], tile.shape[axis] == 1))
+    shape = tile.shape
+    return sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))
 
 
 class Crop(NamedTuple):

@@ -81,10 +81,10 @@ class PinnedHost:
         slab = self._open = self._slab() or _Slab()
         copy, self._slab = slab.extents.take(nbytes), weakref.ref(slab)
         copy.origin = slab
-        while len(self._chunks) * self._chunk < slab.extents.end:
-            self._chunks.append(HostBuffer(self._chunk))
-        while self._pinned < len(self._chunks) and not self._is_refused:
-            if self._chunks[self._pinned].pin(self._streams):
+        while len(slab.chunks) * self._chunk < slab.extents.end:
+            slab.chunks.append(HostBuffer(self._chunk))
+        while self._pinned < len(slab.chunks) and not self._is_refused:
+            if slab.chunks[self._pinned].pin(self._streams):
                 self._pinned += 1
             else:
                 # Staging buffers, a DataLoader and even `Tensor.item` need pinned memory too.
@@ -105,17 +105,18 @@ class PinnedHost:
 
     def _start(self, pairs: Pairs, writing: bool) -> Transfer:
         # A load waits for compute too, whose queued kernels may use the memory just allocated.
-        after, direct, staged = self._streams.mark(), [], list[_Span]()
+        after, direct, staged = self._streams.mark(), [], []
+        chunks = self._chunks
         for storage, copy in pairs:
-            device, chunks = as_bytes(storage), self._chunks
+            device = as_bytes(storage)
             for start, place, nbytes in cut(copy.pieces, self._chunk):
                 number, within = divmod(place, self._chunk)
-                part = device if nbytes == storage.nbytes() else device[start : start + nbytes]
-                span = _Span(chunks[number], within, part)
-                if span.chunk.is_pinned or not self._open:  # a closed tier starts no thread
-                    direct.append((span.host, span.device) if writing else (span.device, span.host))
+                part = device if nbytes == device.nbytes else device[start : start + nbytes]
+                if number < self._pinned or not self._open:  # a closed tier starts no thread
+                    host = chunks[number].tensor[within : within + nbytes]
+                    direct.append((host, part) if writing else (part, host))
                 else:
-                    staged.append(span)
+                    staged.append(_Span(chunks[number], within, part))
         parts: list[Transfer] = []
         if staged:
             parts.append(self._workers[writing].start(partial(self._move, staged, writing, after)))

@@ -6,18 +6,19 @@ so makes a context on a card that the program may never use.
 
 import mmap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from snugfit._torch.kernels import current_stream_id, select_stream
 from snugfit.backends.log import Log, Move
 from snugfit.units import MiB
 
 _PROBE_BYTES, _PROBE_COPIES = MiB, 32  # the most that torch takes from its pool of small blocks
+_streams: dict[object, Any] = {}  # by id, since torch is slow to make the Python object
 
 
 class _Event(NamedTuple):
@@ -25,21 +26,28 @@ class _Event(NamedTuple):
     compute: Any  # the stream that started the transfer, and that its memory returns to when freed
 
     def wait(self) -> None:
-        for stream in {self.compute, torch.cuda.current_stream(self.compute.device_index)}:
-            stream.wait_event(self.event)
+        current = _current_stream(self.compute.device_index)
+        for stream in (current,) if current is self.compute else (current, self.compute):
+            self.event.wait(stream)
 
     def synchronize(self) -> None:
         self.event.synchronize()
 
 
+def _current_stream(index: int) -> Any:
+    if (key := current_stream_id(index)) not in _streams:
+        _streams[key] = torch.cuda.current_stream(index)
+    return _streams[key]
+
+
 class CudaStreams:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._index = device, device.index
         self._queues: dict[str, Any] = {}
         self.log: Log | None = None
 
     def mark(self) -> _Event:
-        compute = torch.cuda.current_stream(self._device.index)  # a device is slow to parse
+        compute = _current_stream(self._index)
         return _Event(compute.record_event(), compute)
 
     def copy(self, queue: str, after: Any, pairs: Sequence[tuple[Tensor, Tensor]]) -> _Event:
@@ -47,27 +55,21 @@ class CudaStreams:
             self._queues.setdefault(queue, torch.cuda.Stream(self._device))  # threads may race
         stream = self._queues[queue]
         if after:
-            stream.wait_event(after.event)
-        compute = after.compute if after else torch.cuda.current_stream(self._device.index)
-        with self._on(stream, compute):
-            log = self.log if after else None  # a thread that has waited logs its own copies
-            start = log and log.reached()
-            for target, source in pairs:
-                target.copy_(source, non_blocking=True)
-            if log and start:
-                nbytes = sum(source.nbytes for _, source in pairs)
-                log.moves.append(Move(queue, start, log.reached(), nbytes))
-        return _Event(stream.record_event(), compute)
-
-    @contextmanager
-    def _on(self, stream: Any, earlier: Any) -> Iterator[None]:
-        """Selects `stream`, then `earlier`. `torch.cuda.stream` would select a second device."""
-        with torch.accelerator.device_index(self._device.index):
+            after.event.wait(stream)
+        compute = after.compute if after else _current_stream(self._index)
+        log = self.log if after else None  # a thread that has waited logs its own copies
+        with torch.accelerator.device_index(self._index):
             try:
-                torch.cuda.set_stream(stream)
-                yield
+                select_stream(stream)  # `torch.cuda.stream` would select a second device
+                start = log and log.reached()
+                for target, source in pairs:
+                    target.copy_(source, non_blocking=True)
+                if log and start:
+                    nbytes = sum(source.nbytes for _, source in pairs)
+                    log.moves.append(Move(queue, start, log.reached(), nbytes))
             finally:
-                torch.cuda.set_stream(earlier)
+                select_stream(compute)
+        return _Event(stream.record_event(), compute)
 
     def make_current(self) -> None:
         torch.accelerator.set_device_index(self._device)

@@ -22,9 +22,10 @@ def within(tile: Tensor, box: Box, have: Box) -> Tensor:
 
 def refit(tile: Tensor, have: Box, want: Box, fill: float = 0) -> Tensor:
     """Returns the box `want`, with `fill` wherever the tile has nothing."""
-    common = overlap(have, want)
-    if common == want:
-        return tile if have == want else within(tile, want, have)
+    if have == want:
+        return tile
+    if (common := overlap(have, want)) == want:
+        return within(tile, want, have)
     result = empty_as(tile, extents(want)).fill_(fill)
     if volume(common):
         within(result, common, want).copy_(within(tile, common, have))
@@ -33,9 +34,9 @@ def refit(tile: Tensor, have: Box, want: Box, fill: float = 0) -> Tensor:
 
 def empty_as(tile: Tensor, shape: Sequence[int]) -> Tensor:
     """Returns an empty tensor whose axes are in the same order in memory as those of `tile`."""
-    order = list(range(tile.dim()))
-    if 0 not in tile.stride():
-        order.sort(key=lambda axis: (-tile.stride()[axis], tile.shape[axis] == 1))
+    order, strides, sizes = list(range(tile.dim())), tile.stride(), tile.shape
+    if 0 not in strides:
+        order.sort(key=lambda axis: (-strides[axis], sizes[axis] == 1))
     return torch.empty_permuted(shape, order, dtype=tile.dtype, device=tile.device)
 
 
@@ -63,6 +64,15 @@ def channels_last(tile: Tensor) -> Tensor:
         return tile
     dense = tile.movedim(1, -1).contiguous()
     return dense.view(-1).view(dense.shape).movedim(-1, 1)  # an axis of one gets its usual stride
+
+
+def formatted(tile: Tensor, image: Sequence[int]) -> Tensor:
+    """Returns a tile of an `image` for a window op: in channels last, unless it is whole samples.
+
+    An accelerator takes those as it takes the whole batch, and they are contiguous in any format.
+    """
+    is_ready = not tile.is_cpu and tile.shape[1:] == image[1:] and tile.is_contiguous()
+    return tile if is_ready else channels_last(tile)
 
 
 def each(sizes: Sequence[int], count: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 an *image* to its *windows*, and computes one of those two, or the weight, from the others."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from snugfit.capture.convolution import Convolution, Form, Geometry, would_unfold
 from snugfit.capture.gpu_workspace import staging_of_tiles
 from snugfit.capture.operators import mapped
-from snugfit.capture.rules.boxes import channels_last, each, empty_channels_last, refit
+from snugfit.capture.rules.boxes import each, empty_channels_last, formatted, refit
 from snugfit.capture.rules.lowering import FIRST, Lowering
 from snugfit.capture.rules.table import rule
 from snugfit.capture.rules.workarounds import (
@@ -24,9 +25,10 @@ from snugfit.capture.rules.workarounds import (
 from snugfit.capture.tensors import Layout
 from snugfit.capture.tile_kernel import exact
 from snugfit.capture.values import Ref, Value
-from snugfit.graph.access import Box, Range, Span, Tile, extents
+from snugfit.graph.access import Box, Range, Shape, Span, Tile, extents
 
 _WEIGHT_COPIES = 4  # reordered, padded, and summed by each thread
+_CACHED = 128  # ways in which a tile meets its windows
 
 
 class _Axis(NamedTuple):
@@ -52,7 +54,7 @@ class _Convolution:
             for sizes in (cut.args.stride, cut.args.padding, cut.args.dilation)
         )
         reaches = ((size - 1) * step for size, step in zip(kernel, self._dilation, strict=True))
-        self._axes = list(map(_Axis, self._stride, padding, reaches))
+        self._axes = tuple(map(_Axis, self._stride, padding, reaches))
         self._pointwise = [0, None, *range(2, 2 + len(kernel))]
         source, weight = cut.args.input.layout, self._weight.layout
         geometry = Geometry(*(getattr(cut.args, name) for name in Geometry._fields))
@@ -69,7 +71,7 @@ class _Convolution:
 
     def windows(self, result: Value, image: Ref, bias: Ref | None) -> None:
         def compute(tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-            part, padding = self._padded(part, tile.boxes[0], tile.box)
+            part, padding = self._padded(part, image, tile)
             return windows_of(part, weight, bias, self._geometry(padding), extents(tile.box))
 
         operands = [(image, self._image_spans()), *self._weights(bias)]
@@ -78,11 +80,11 @@ class _Convolution:
     def image(self, result: Value, windows: Ref, bias: Ref | None) -> None:
         def compute(tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
             if part.numel():
-                pairs = zip(self._axes, tile.box[2:], tile.boxes[0][2:], strict=True)
-                ranges, padding = zip(*(_least_image(*pair) for pair in pairs), strict=True)
-                have = (*tile.box[:2], *ranges)
-                blank = empty_channels_last(part, extents(have))
-                made = gradient_of(0, channels_last(part), blank, weight, self._geometry(padding))
+                boxes = tile.box[2:], tile.boxes[0][2:]
+                ranges, padding = _on_each_axis(_least_image, self._axes, *boxes)
+                have, part = (*tile.box[:2], *ranges), formatted(part, windows.layout.shape)
+                blank = _blank(part, extents(have))
+                made = gradient_of(0, part, blank, weight, self._geometry(padding))
                 made = refit(made, have, tile.box)
             else:  # between the windows of a long stride
                 made = empty_channels_last(part, extents(tile.box)).zero_()
@@ -96,13 +98,13 @@ class _Convolution:
 
     def weight(self, result: Value, image: Ref, windows: Ref, gate: int) -> None:
         def compute(tile: Tile, part: Tensor, gradient: Tensor) -> Tensor:
-            gradient = channels_last(gradient)
-            blank = empty_channels_last(part, result.layout.shape)
+            gradient = formatted(gradient, windows.layout.shape)
+            blank = _blank(gradient, result.layout.shape)
             if self._taps:
                 pairs = zip(self._axes, tile.boxes[0][2:], tile.box[2:], strict=True)
                 padding = [have[0] - axis.under(made)[0] for axis, have, made in pairs]
                 return gradient_by_taps(self._taps, gradient, part, blank, self._geometry(padding))
-            part, padding = self._padded(part, tile.boxes[0], tile.box)
+            part, padding = self._padded(part, image, tile)
             return gradient_of(1, gradient, part, blank, self._geometry(padding))
 
         operands: Any = [(image, self._image_spans()), (windows, self._pointwise)]
@@ -159,19 +161,11 @@ class _Convolution:
         )
         return [0, None, *spans]
 
-    def _padded(self, part: Tensor, have: Box, windows: Box) -> tuple[Tensor, list[int]]:
-        """Returns a tile and the padding to convolve it with.
-
-        The kernel pads both sides alike, so a tile at one border is padded here instead.
-        """
-        want, paddings = list(have), []
-        for at, axis in enumerate(self._axes, 2):
-            needed = axis.under(windows[at])
-            padding = have[at][0] - needed[0]
-            if not (padding >= 0 and axis.fits(have[at], padding, windows[at])):
-                want[at], padding = needed, 0
-            paddings.append(padding)
-        return channels_last(refit(part, have, (*want,))), paddings
+    def _padded(self, part: Tensor, image: Ref, tile: Tile) -> tuple[Tensor, Shape]:
+        """Returns a tile and the padding to convolve it with."""
+        have = tile.boxes[0]
+        ranges, padding = _on_each_axis(_padded_image, self._axes, have[2:], tile.box[2:])
+        return formatted(refit(part, have, (*have[:2], *ranges)), image.layout.shape), padding
 
     def _geometry(self, padding: Sequence[int]) -> Geometry:
         groups = self._cut.args.groups
@@ -181,6 +175,27 @@ class _Convolution:
 def _in_channels_last(layout: Layout) -> Layout:
     dense = empty_channels_last(torch.empty(0, device="meta"), layout.shape)
     return layout._replace(stride=dense.stride(), offset=0)
+
+
+def _blank(like: Tensor, shape: Shape) -> Tensor:
+    """Returns an empty tensor in the format of a tile that has been `formatted`."""
+    return empty_channels_last(like, shape) if like.stride(1) == 1 else like.new_empty(shape)
+
+
+@lru_cache(_CACHED)
+def _on_each_axis(fit: Any, axes: tuple[_Axis, ...], image: Box, windows: Box) -> tuple[Any, ...]:
+    """Returns the ranges and the paddings that `fit` gives for the axes."""
+    return tuple(zip(*map(fit, axes, image, windows), strict=True))
+
+
+def _padded_image(axis: _Axis, have: Range, windows: Range) -> tuple[Range, int]:
+    """Returns a range of the image and a padding that give these windows.
+
+    The kernel pads both sides alike, so at one border the range takes in the padding instead.
+    """
+    needed = axis.under(windows)
+    padding = have[0] - needed[0]
+    return (have, padding) if padding >= 0 and axis.fits(have, padding, windows) else (needed, 0)
 
 
 def _least_image(axis: _Axis, wanted: Range, windows: Range) -> tuple[Range, int]:

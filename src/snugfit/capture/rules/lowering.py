@@ -75,9 +75,13 @@ class Lowering:
             if op is None:
                 raise WholeError
 
+        places = [name for name, item in named.items() if Ref in map(type, leaves(item))]
+
         def compute(_: Tile, *tiles: Tensor, **more: Any) -> Any:
-            feed = iter(tiles)
-            args = {k: mapped(lambda _: next(feed), Ref, v) for k, v in named.items()} | more
+            feed, args = iter(tiles), named.copy()
+            for name in places:
+                args[name] = mapped(lambda _: next(feed), Ref, args[name])
+            args.update(more)
             kwargs = {name: args.pop(name) for name in keywords}
             return op(*args.values(), **kwargs)
 
@@ -102,6 +106,7 @@ class Lowering:
         selects: bool = False,
         once: bool = False,
         dense: bool = False,
+        converts: bool = True,
         uniform: bool | Collection[int] = (),
         spare: tuple[int, ...] = (),
         alone: bool = False,
@@ -109,8 +114,8 @@ class Lowering:
         """Adds a kernel for tiles. `flops` and `workspace` are for all of the `domain`.
 
         With `once`, its results are stored for as long as they are needed, never recomputed.
-        `uniform` names the axes of `Access.uniform`, or is true for all. `selects` and `dense` are
-        as in `TileKernel`.
+        `uniform` names the axes of `Access.uniform`, or is true for all. `selects`, `dense` and
+        `converts` are as in `TileKernel`.
         """
         domain = tuple(domain)
         cuttable = tuple(a for a, size in enumerate(domain) if size > 1 and a not in whole)
@@ -138,7 +143,7 @@ class Lowering:
         fields = self._fields(compute, tuple(refs), values, flops, workspace)
         fields["replayable"] = self.kernel.done or not once
         fields |= {"access": access, "merge": merge, "selects": selects, "is_dense": dense}
-        self._parts.append(TileKernel(**fields))
+        self._parts.append(TileKernel(**fields, converts=converts))
 
     def map(
         self,

@@ -2,6 +2,7 @@
 its statistics sees the whole input, so they are those of plain PyTorch."""
 
 from collections.abc import Callable
+from itertools import starmap
 from math import nan, prod
 from typing import Any
 
@@ -38,7 +39,6 @@ class _Channels:
         self.count = prod(shape) // (self.sets * self.groups)
         self.dtype = exact(self.source.layout.dtype)
         self.is_live = bool(cut.get("training", cut.get("train", "no_training" not in cut.name)))
-        self._whole = [1] * self.per_sample
 
     def table(self, dtype: torch.dtype = torch.float64) -> Value:
         return self._cut.temporary((self.sets, self.shape[1]), dtype)
@@ -66,23 +66,23 @@ class _Channels:
         """Adds a reduction. `function` takes the tiles of one set, and its rows of `tables`."""
 
         def compute(_: Tile, *parts: Tensor) -> list[Tensor]:
-            tiles = (part.split(1) if self.per_sample else [part] for part in parts[: len(tensors)])
-            rows = (part.unbind() for part in parts[len(tensors) :])
-            sets = [function(*of_one_set) for of_one_set in zip(*tiles, *rows, strict=True)]
-            columns = zip(*sets, strict=True)
-            return [torch.stack(it) if len(it) > 1 else it[0].unsqueeze(0) for it in columns]
+            tiles, rows = parts[: len(tensors)], parts[len(tensors) :]
+            if not self.per_sample:
+                return [it.unsqueeze(0) for it in function(*tiles, *[row[0] for row in rows])]
+            sets = zip(*(tile.split(1) for tile in tiles), *rows, strict=True)
+            return list(map(torch.stack, zip(*starmap(function, sets), strict=True)))
 
-        made = [(result, [0, 1]) for result in results]
-        self._cut.tile(
-            compute, self.shape, self._operands(tensors, tables), made, whole=self._whole, **more
-        )
+        operands, made = self._operands(tensors, tables), [(result, [0, 1]) for result in results]
+        whole = [1] * self.per_sample
+        self._cut.tile(compute, self.shape, operands, made, whole=whole, converts=False, **more)
 
     def apply(
         self, function: Any, result: Value, tensors: list[Ref], tables: list[Value], **more: Any
     ) -> None:
+        rest = [1] * (len(self.shape) - 2)
+
         def compute(_: Tile, *parts: Tensor) -> Any:
-            rest = [1] * (len(self.shape) - 2)
-            rows = (part.view(*part.shape, *rest) for part in parts[len(tensors) :])
+            rows = [part.view(*part.shape, *rest) for part in parts[len(tensors) :]]
             return function(*parts[: len(tensors)], *rows)
 
         is_narrow = self.dtype != self.source.layout.dtype

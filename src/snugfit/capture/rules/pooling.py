@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit._torch.dispatch import schema_of
-from snugfit.capture.rules.boxes import channels_last, each, empty_as, localised, refit
+from snugfit.capture.rules.boxes import each, empty_as, formatted, localised, refit
 from snugfit.capture.rules.lowering import FIRST, Lowering, WholeError
 from snugfit.capture.rules.table import rule
 from snugfit.graph.access import Box, Range, Span, Tile, extents, volume
@@ -59,12 +59,12 @@ class _Pool:
 
     def run(self, tile: Tile, part: Tensor, which: int) -> Tensor:
         """Returns one of the op's results for a tile. Indices count from the tile's own corner."""
-        returned = self._op(self.formatted(part), *self._options)
+        returned = self._op(self.formatted(part, self.shape), *self._options)
         pooled = returned if isinstance(returned, Tensor) else returned[which]
         return refit(pooled, self.windows_of(tile.boxes[0]), tile.box)
 
-    def formatted(self, part: Tensor) -> Tensor:
-        return channels_last(part) if self.lead == 2 else part.contiguous()
+    def formatted(self, part: Tensor, whole: Sequence[int]) -> Tensor:
+        return formatted(part, whole) if self.lead == 2 else part.contiguous()
 
     def windows_of(self, image: Box) -> Box:
         return *image[: self.lead], *map(_Axis.windows_of, self.axes, image[self.lead :])
@@ -76,27 +76,25 @@ class _Pool:
     def corners(self, windows: Box, image: Box) -> Tensor:
         """Returns the flat index into `image` at which each window starts."""
         triples = zip(self.axes, windows[self.lead :], image[self.lead :], strict=True)
-        lines = [
-            self._line(w[0] * axis.stride - axis.padding - i[0], w[1] - w[0], axis.stride)
-            for axis, w, i in triples
-        ]
+        lines = [(w[0] * a.stride - a.padding - i[0], w[1] - w[0], a.stride) for a, w, i in triples]
         return self._flat(lines, image)
 
     def places(self, image: Box) -> Tensor:
         """Returns the flat index of each place in a window, counted from the window's corner."""
-        lines = [self._line(0, axis.size, axis.dilation) for axis in self.axes]
-        return self._flat(lines, image).flatten()
+        return self._flat([(0, axis.size, axis.dilation) for axis in self.axes], image).flatten()
 
     def last_place(self, image: Box) -> int:
         pairs = zip(self.axes, extents(image[self.lead :]), strict=True)
         return reduce(lambda outer, pair: outer * pair[1] + pair[0].reach, pairs, 0)
 
-    def _line(self, first: int, count: int, step: int) -> Tensor:
-        return torch.arange(first, first + count * step, step, device=self._device)
-
-    def _flat(self, lines: Sequence[Tensor], image: Box) -> Tensor:
-        pairs = zip(lines[1:], extents(image[self.lead + 1 :]), strict=True)
-        return reduce(lambda outer, pair: outer[..., None] * pair[1] + pair[0], pairs, lines[0])
+    def _flat(self, lines: list[tuple[int, int, int]], image: Box) -> Tensor:
+        """Returns the flat indices of a grid, given its first, count and step on each axis."""
+        terms = []
+        for at, (first, count, step) in enumerate(lines, self.lead + 1):
+            unit = volume(image[at:])
+            ends = first * unit, (first + count * step) * unit
+            terms.append(torch.arange(*ends, step * unit, device=self._device))
+        return reduce(lambda outer, inner: outer[..., None] + inner, terms)
 
 
 _WINDOWS = "by windows, with a halo"
@@ -163,7 +161,7 @@ def _looked_up(table: Tensor, indices: Tensor) -> Tensor:
     _WINDOWS,
 )
 def unpool(cut: Lowering) -> None:
-    geometry, again = _Pool(cut), cut.again()
+    geometry, again, pooled = _Pool(cut), cut.again(), cut.args.grad_output.layout.shape
 
     def compute(tile: Tile, gradient: Tensor, *indices: Tensor) -> Tensor:
         if not gradient.numel():
@@ -173,10 +171,10 @@ def unpool(cut: Lowering) -> None:
         last = volume(image[lead:]) - 1
         local = (localised(i, image[lead:], geometry.shape[lead:]).clamp_(0, last) for i in indices)
         gradient, *rest = (
-            geometry.formatted(refit(part, tile.boxes[0], geometry.windows_of(image)))
+            geometry.formatted(refit(part, tile.boxes[0], geometry.windows_of(image)), pooled)
             for part in (gradient, *local)
         )
-        blank = geometry.formatted(empty_as(gradient, extents(image)))  # only for its shape
+        blank = geometry.formatted(empty_as(gradient, extents(image)), geometry.shape)
         return refit(again(tile, gradient, blank, *rest), image, tile.box)
 
     by_windows = filter(None, (cut.args.grad_output, cut.get("indices")))

@@ -48,7 +48,7 @@ def merge_moments(totals: list[Tensor], parts: list[Tensor], share: float) -> No
     """Merges a mean and a variance, with no difference of large squares (Chan et al., 1979)."""
     (mean, variance), (other_mean, other_variance) = totals, parts
     gap = other_mean - mean
-    variance.lerp_(other_variance, share).addcmul_(gap, gap, value=share * (1 - share))
+    variance.lerp_(torch.addcmul(other_variance, gap, gap, value=1 - share), share)
     mean.add_(gap, alpha=share)
 
 

@@ -97,8 +97,8 @@ def can_be_sliced(image: Tensor | Layout) -> bool:
 
 
 def _would_unfold(image: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    has_onednn = backend_for(image.device).has_onednn
-    return has_onednn and can_be_sliced(image) and not uses_onednn(image, weight, geometry)
+    may = can_be_sliced(image) and backend_for(image.device).has_onednn
+    return may and not uses_onednn(image, weight, geometry)
 
 
 def _flat(geometry: Geometry) -> Geometry:
