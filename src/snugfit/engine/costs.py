@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -21,6 +21,7 @@ _TELLING = 4 * MiB  # in an op that moves less, fixed overheads would pass for a
 _NOTABLE = MiB  # a smaller error in the workspace of a tile is not worth a new plan
 _SAMPLES = 4  # tiles of each size that are timed in a step
 _HOST_RATE = 20 * GiB  # bytes a second, about those of PCIe 4.0 with 16 lanes
+_UNWATCHED = nullcontext()
 WARM = 3  # steps, after which tiles are no longer timed, and their plan is tuned
 
 
@@ -47,7 +48,7 @@ class Costs:
         self._began = 0.0
         self._searched: set[int] = set()
         self.times_tiles = learns
-        self._tiles_seen: Counter[int] = Counter()
+        self._tiles_seen: Counter[object] = Counter()
         self._samples: dict[int, list[float]] = {}  # key: seconds, and the share of the op done
         self._from_tiles: dict[int, float] = {}  # key: the seconds of the whole op
         self._too_low: dict[int, int] = {}  # key: the workspace that its tiles point to
@@ -110,14 +111,23 @@ class Costs:
             return True
         return False
 
-    @contextmanager
-    def watching(self, kernel: TileKernel, tile: Tile, workspace: int) -> Iterator[None]:
+    def watching(
+        self, kernel: TileKernel, tile: Tile, workspace: int
+    ) -> AbstractContextManager[None]:
         """Times a tile, and notes if it takes more than its share of the op's `workspace`."""
+        seen = kernel.prediction.key, extents(tile.box)
+        count = self._tiles_seen[seen] = self._tiles_seen[seen] + 1
+        is_timed = self.times_tiles and count <= _SAMPLES
+        is_weighed = count == 1 and self._learns and self._machine.allocator.is_exact
+        if not (is_timed or is_weighed):
+            return _UNWATCHED
+        return self._watched(kernel, tile, workspace, is_timed, is_weighed)
+
+    @contextmanager
+    def _watched(
+        self, kernel: TileKernel, tile: Tile, workspace: int, is_timed: bool, is_weighed: bool
+    ) -> Iterator[None]:
         allocator, access, key = self._machine.allocator, kernel.access, kernel.prediction.key
-        seen = hash((key, extents(tile.box)))
-        self._tiles_seen[seen] += 1
-        is_timed = self.times_tiles and self._tiles_seen[seen] <= _SAMPLES
-        is_weighed = self._learns and allocator.is_exact and self._tiles_seen[seen] == 1
         if is_weighed:
             allocator.watch_op()
         began = is_timed and self._machine.clock()
