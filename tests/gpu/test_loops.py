@@ -101,6 +101,17 @@ def test_background_is_computed_for_one_period(stub, wrap):
     assert flops[0] < 0.8 * flops[1]
 
 
+def test_background_after_steps_with_none_is_still_skipped(stub):
+    tissue, blank = noise((1, 1, 80, 320)), torch.full((1, 1, 80, 320), 0.9)
+    earlier = [tissue.double().cuda()] * 3
+
+    def wrap(x):
+        return earlier.pop() if earlier else x
+
+    late = tiled_step(stub, nn.AdaptiveAvgPool2d, blank, wrap, steps=4)[0]
+    assert late < 0.8 * tiled_step(stub, nn.AdaptiveAvgPool2d, tissue)[0]
+
+
 def dropped(x, room):
     """Returns the mask of a tiled dropout that may take `room` bytes, and the report."""
     with random_tiles(0), mock.patch.object(Tiler, "_room_for_a_draw", return_value=room):

@@ -104,14 +104,17 @@ class LoopCache:
         if cached := self._loops.pop(key, None):
             self._loops[key] = cached
         entry = cached or _CachedLoop(step)
-        entry.step = step
+        entry.step, has_room = step, True
 
         def compiled(index: Index) -> TileProgram:
+            nonlocal has_room
             if program := entry.tiles.get(index):
                 return program
             program = compile_tile(flow, loop, index)
+            if not has_room:
+                return program
             nbytes = program.nbytes + (0 if entry.tiles else _INSTRUCTION_BYTES * len(loop.ops))
-            if self._make_room(limit - nbytes, step):
+            if has_room := self._make_room(limit - nbytes, step):
                 if not entry.tiles:
                     self._loops[key] = entry
                 entry.tiles[index] = program

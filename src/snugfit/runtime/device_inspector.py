@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from snugfit.graph import Kind
-from snugfit.graph.access import volume, whole
+from snugfit.graph.access import Box, volume, whole
 from snugfit.graph.loops import Call, Piece
 from snugfit.runtime.compiled import Instruction, TileProgram, pieces_of
 from snugfit.runtime.edges import Dense
@@ -29,6 +29,7 @@ from snugfit.runtime.repeats import (
 )
 
 _LOOSE = 64  # flags, each of which takes a block of the allocator until they are stacked
+_Comparison = tuple[int, int, Box, int, int]  # an op, its operand, the box, an axis and a period
 
 
 class Flags:
@@ -65,12 +66,13 @@ class DeviceInspector(Inspector):
         self._varies: dict[Hashable, bool] = {}  # for a piece: whether it is anything but zero
         self._sources: set[int] = set()  # buffers whose pieces are tested for zeros
         self._periodic: dict[int, list[int]] = {}  # by op, the operands that are tested for repeats
+        self._comparisons: list[_Comparison] = []
 
     def prepare(self, programs: Iterable[TileProgram]) -> None:
         context = self._context
         gated = [op for op, notes in context.notes.items() if notes.misses]
         misses = (context.notes[op].misses for op in gated)
-        if self._zeros or any(it and it.expects_zeros for it in misses):
+        if self._zeros or any(it and it.expects_hits for it in misses):
             self._sources = self._sources_of_zeros(gated)
         self._periodic = self._operands_that_may_repeat()
         for program in programs if self._sources or self._periodic else ():
@@ -81,6 +83,10 @@ class DeviceInspector(Inspector):
                 self._add(check, flag)
         self._varies = self._flags.read()
         self._finite = {check: self._varies.pop(check, False) for check in checks}
+        hits = {key[0] for key in self._comparisons if not self._varies[key]}
+        for op in self._periodic:
+            if counter := context.notes[op].repeat_misses:
+                counter.add_run(op in hits)
 
     def known_zeros(self, program: TileProgram) -> set[Piece]:
         zero = super().known_zeros(program)
@@ -89,7 +95,9 @@ class DeviceInspector(Inspector):
         return zero
 
     def folded(self, call: Call, operands: list[Part]) -> list[Part]:
-        if not self._context.access[call.op].uniform:
+        if not self._context.access[call.op].uniform or (
+            call.op not in self._periodic and not any(map(_is_expanded, operands))
+        ):
             return operands
         return [self._folded(call, at, operand) for at, operand in enumerate(operands)]
 
@@ -101,7 +109,7 @@ class DeviceInspector(Inspector):
 
     def _folded(self, call: Call, position: int, part: Part) -> Part:
         is_probed = position in self._periodic.get(call.op, ())
-        if isinstance(part, Repeating) or not (is_probed or 0 in part.stride()):
+        if isinstance(part, Repeating) or not (is_probed or _is_expanded(part)):
             return part
         periods, where = dict[int, int](), (call.op, position, call.tile.boxes[position])
         for axis in uniform_axes(self._context.access[call.op], position):
@@ -206,10 +214,19 @@ class DeviceInspector(Inspector):
 
     def _compare(self, instruction: Instruction, position: int, tiles: LiveTiles) -> None:
         call, tile = instruction.call, dense(self._context.operand(instruction, position, tiles))
-        for axis in uniform_axes(self._context.access[call.op], position):
-            for period in probed_periods(tile.shape[axis]) if tile.stride(axis) else ():
-                key = call.op, position, call.tile.boxes[position], axis, period
-                self._add(key, differs(tile, axis, period))
+        axes = [a for a in uniform_axes(self._context.access[call.op], position) if tile.stride(a)]
+        tests = [(axis, period) for axis in axes for period in probed_periods(tile.shape[axis])]
+        misses = self._context.notes[call.op].repeat_misses
+        if misses and not misses.expects_hits:  # one test is enough to see that background is back
+            tests = sorted(tests, key=lambda test: -tile.shape[test[0]])[:1]
+        for axis, period in tests:
+            key = call.op, position, call.tile.boxes[position], axis, period
+            self._comparisons.append(key)
+            self._add(key, differs(tile, axis, period))
 
     def _add(self, key: Hashable, flag: Tensor) -> None:
         self._flags.add(key, flag.to(self._device))  # an operand may be a scalar on the host
+
+
+def _is_expanded(part: Part) -> bool:
+    return type(part) is not Repeating and 0 in part.stride()  # type: ignore[union-attr]

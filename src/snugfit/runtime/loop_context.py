@@ -85,16 +85,15 @@ class LoopContext:
         return [self.operand(instruction, at, tiles) for at in range(len(instruction.crops))]
 
     def operand(self, instruction: Instruction, position: int, tiles: LiveTiles) -> Part:
-        call = instruction.call
+        call, where = instruction.call, instruction.crops[position]
         operand, used = self.access[call.op].operands[position], call.inputs[position]
         if operand.base is None:
-            return crop(self.whole(call.op, position), instruction.crops[position])
+            return crop(self.whole(call.op, position), where)
         if used is None or (tile := tiles[used[0]]) is None:
             return self.ops[call.op].zeros(position, extents(call.tile.boxes[position]))
-        part = crop(tile, instruction.crops[position])
         if operand.view is None:
-            return part
-        return viewed(dense(part), used[1], operand, call.tile.boxes[position])
+            return tile if where is None else crop(tile, where)
+        return viewed(dense(crop(tile, where)), used[1], operand, call.tile.boxes[position])
 
     def compute(self, call: Call, tile: Tile, operands: list[Tensor]) -> Sequence[Tensor]:
         with self.around(call if tile is call.tile else call._replace(tile=tile)):

@@ -54,6 +54,11 @@ class LoopRunner:
             DeviceInspector(context, accelerator) if accelerator else Inspector(context)
         )
         self._totals = {sink.op: self._totals_for(sink.op) for sink in loop.sinks if sink.merges}
+        self._watched = {
+            op
+            for op, notes in context.notes.items()
+            if op not in self._totals and any(summary.is_watched for summary in notes.results)
+        }
         self._merged: dict[tuple[int, Box], int] = {}  # the work in a box of a total, by buffer
         self._waits: dict[object, Callable[[], Any]] = {}
         self._met_zeros = False
@@ -85,7 +90,7 @@ class LoopRunner:
             raise
         for notes in self._context.notes.values():
             if notes.misses:
-                notes.misses.count = 0 if self._met_zeros else notes.misses.count + 1
+                notes.misses.add_run(self._met_zeros)
 
     def run_tile(self, index: Index) -> None:
         """Runs one tile alone, to time it."""
@@ -125,7 +130,8 @@ class LoopRunner:
             else:
                 results = self._results(instruction, tiles)
                 self.took_shortcuts |= isinstance(results[0], Repeating)
-                self._check(call, results)
+                if call.op in self._watched:
+                    self._check(call, results)
                 if inspector.seeks_zeros and (
                     found := self._zeros_among(instruction, results, zero)
                 ):
@@ -147,9 +153,10 @@ class LoopRunner:
             with context.around(call):
                 return [self._inspector.arrived(tile, device) for tile in wait()]
         operands = self._inspector.folded(call, context.operands(instruction, tiles))
-        return computed(
-            partial(context.compute, call), context.access[call.op], call.tile, operands
-        )
+        if Repeating not in map(type, operands):
+            return context.compute(call, call.tile, operands)  # type: ignore[arg-type]
+        compute = partial(context.compute, call)
+        return computed(compute, context.access[call.op], call.tile, operands)
 
     def _zeros_among(
         self, instruction: Instruction, results: Tiles, zero: set[Piece]
@@ -162,15 +169,10 @@ class LoopRunner:
         return [call.outputs[at] for at in instruction.gates if inspector.is_zero(results[at])]
 
     def _check(self, call: Call, results: Tiles) -> None:
-        for at, summary in enumerate(self._context.notes[call.op].results):
-            if (
-                summary.is_watched
-                and call.op not in self._totals
-                and (tile := results[at]) is not None
-            ):
-                summary.check(
-                    call.outputs[at].box, tile.core if isinstance(tile, Repeating) else tile
-                )
+        summaries = self._context.notes[call.op].results
+        for summary, piece, tile in zip(summaries, call.outputs, results, strict=True):
+            if summary.is_watched and tile is not None:
+                summary.check(piece.box, tile.core if isinstance(tile, Repeating) else tile)
 
     def _store(self, instruction: Instruction, results: Tiles) -> None:
         context, call = self._context, instruction.call

@@ -148,8 +148,7 @@ def computed(
     tile: Tile,
     operands: list[Part],
 ) -> Sequence[Part]:
-    if Repeating not in map(type, operands):
-        return compute(tile, operands)  # type: ignore[arg-type]
+    """Computes a tile of which some operands repeat, for as few positions as those allow."""
     periods = _periods(access, tile, operands)
     if prod(extents(tile.box)[axis] / period for axis, period in periods.items()) < _LEAST_GAIN:
         return compute(tile, list(map(dense, operands)))

@@ -12,11 +12,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from snugfit.graph import Kind
 from snugfit.graph.access import Box, Dataflow
 from snugfit.graph.regions import Region
 
 _GREATEST = 1e18  # some derivatives square their operand, which must not overflow either
-_TRIES, _RETRY = 3, 32  # without zeros in so many runs of an op, look again after so many
+_TRIES, _RETRY = 3, 32  # without a hit in so many runs of an op, look again after so many
 _REMEMBERED = 16384  # ops
 
 
@@ -54,13 +55,16 @@ def is_moderate(total: Tensor) -> Tensor:
 
 @dataclass(slots=True)
 class MissCounter:
-    """Counts the runs of a backward op, one after another, in which its loop met no zero tile."""
+    """Counts the runs of an op, one after another, in which no tile was zero, or none repeated."""
 
     count: int = 0
 
     @property
-    def expects_zeros(self) -> bool:
+    def expects_hits(self) -> bool:
         return self.count % _RETRY < _TRIES
+
+    def add_run(self, has_hit: bool) -> None:
+        self.count = 0 if has_hit else self.count + 1
 
 
 @dataclass(slots=True)
@@ -70,6 +74,7 @@ class Notes:
     results: list[Summary]
     operands: list[Summary | None] = field(default_factory=list)  # None if no loop makes it
     misses: MissCounter | None = None  # of an op whose gates may be zero
+    repeat_misses: MissCounter | None = None  # of an op that reads an input
 
 
 class HasNotes(Protocol):
@@ -85,7 +90,7 @@ class HasNotes(Protocol):
 
 
 class History:
-    """Remembers where zeros turn up, so that steps with none do not pay to look for them."""
+    """Remembers where zeros and repeats turn up, so that steps with none pay little to look."""
 
     def __init__(self) -> None:
         self._misses: OrderedDict[Hashable, MissCounter] = OrderedDict()
@@ -100,6 +105,7 @@ class History:
         """
         has_gates = any(access and access.gates for access in flow.access)
         summaries, dense = dict[int, Summary](), set[int]()  # buffers that will have no zero tiles
+        inputs = {b for b, buffer in enumerate(flow.graph.buffers) if buffer.kind is Kind.INPUT}
         for op, kernel in kernels.items():
             access, writes = flow.access[op], flow.graph.ops[op].writes
             assert access
@@ -108,13 +114,15 @@ class History:
             for buffer, summary in zip(writes, notes.results, strict=True):
                 summaries[buffer], summary.is_watched = summary, buffer in saved and not has_gates
             operands = flow.operands[op]
+            if access.uniform and not inputs.isdisjoint(operands):
+                notes.repeat_misses = self._misses_of((kernel.identity, "repeats"))
             gates = [gate for gate in access.gates if dense.isdisjoint(operands[at] for at in gate)]
             if kernel.is_dense or (access.gates and not gates):
                 dense.update(writes)
             if not gates:
                 continue
             notes.misses = self._misses_of(kernel.identity)
-            if op >= recorded and notes.misses.expects_zeros:
+            if op >= recorded and notes.misses.expects_hits:
                 for position in (at for gate in gates for at in kernel.must_be_finite(gate)):
                     if watched := notes.operands[position]:
                         watched.is_watched = True

@@ -4,9 +4,11 @@ The rule is applied to a copy of the kernel whose values have layouts and no mem
 it makes of that are a template, which holds no tensor of any step.
 """
 
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
+from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from snugfit.capture import cuda_emulation
@@ -88,8 +90,9 @@ def _rebound(kernel: Kernel, values: Mapping[Value, Value], **fields: Any) -> Ke
     def rebound(ref: Ref) -> Ref:
         return Ref(values[ref.value], ref.layout)
 
-    return replace(
-        kernel,
+    names, get = _fields_of(type(kernel))  # `dataclasses.replace` is several times as slow
+    state = dict(zip(names, get(kernel), strict=True))
+    state.update(
         args=mapped(rebound, Ref, kernel.args),
         kwargs={name: mapped(rebound, Ref, item) for name, item in kernel.kwargs.items()},
         reads=[values[value] for value in kernel.reads if value in values],
@@ -97,3 +100,10 @@ def _rebound(kernel: Kernel, values: Mapping[Value, Value], **fields: Any) -> Ke
         guards=[],
         **fields,
     )
+    return type(kernel)(**state)
+
+
+@cache
+def _fields_of(kind: type) -> tuple[list[str], Callable[[Kernel], tuple[Any, ...]]]:
+    names = [field.name for field in dataclasses.fields(kind)]
+    return names, attrgetter(*names)
