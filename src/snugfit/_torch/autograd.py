@@ -1,6 +1,7 @@
 """What snugfit asks of autograd's engine and of torch's compilers."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -54,6 +55,16 @@ def may_be_replayed() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def saved_by(node: Any) -> list[Any]:
-    """Returns what any node has saved, in single items and in lists. See `saved_by_function`."""
-    return [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+def packed_by(node: Any) -> list[Any]:
+    """Returns what the hooks have packed of the tensors that any node has saved."""
+    kind: Any = type(node)
+    found = []
+    for name in _saved_names(kind):
+        saved = getattr(node, name)
+        found += [it and it.data for it in (saved if type(saved) is tuple else (saved,))]
+    return found
+
+
+@lru_cache(1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

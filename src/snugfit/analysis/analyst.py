@@ -53,7 +53,7 @@ class Analyst:
                 measured = pricer.costs(driver.whole(recording.request))
             driver.costs.measured = measured
             eager = pricer.eager(whole := driver.whole(recording.request), recording.last_seen)
-            guessed = sum(node.is_guessed for node in recording.call.expected)
+            guessed = sum(node.formula.is_guessed for node in recording.call.expected)
             plain = with_rounding(plain_peak(eager))
             try:
                 plan = self._planned(recording, pricer, measured)

@@ -122,11 +122,11 @@ class _Tally:
             if kernel.parts is None and kernel.operator.name != "empty":
                 self.add_kernel(kernel)
         for node, derivative in nodes.items():
-            if derivative.is_guessed:
+            if derivative.formula.is_guessed:
                 is_custom = isinstance(node, BackwardCFunction)
                 reason = Reason.CUSTOM_FUNCTION if is_custom else Reason.UNSEEN_BACKWARD
                 self.add(derivative.name, None, backward=True)
-                self.block(derivative.name, reason, derivative.site, derivative.traffic)
+                self.block(derivative.name, reason, derivative.site, derivative.formula.traffic)
 
     def table(self) -> OpTable:
         rows = (

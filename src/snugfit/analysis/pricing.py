@@ -32,12 +32,16 @@ class Pricer:
     def costs(self, program: Program) -> dict[int, Measurement]:
         """As `Costs` would have learnt them from real steps."""
         found = {k.prediction.key: self._of_kernel(k.prediction) for k in program.kernels}
-        for node in (node for node in program.derivatives if not node.is_guessed):
-            parts = [(self._of_kernel(kernel), kernel, live) for kernel, live in node.kernels]
+        for node in (node for node in program.derivatives if not node.formula.is_guessed):
+            parts = [
+                (self._of_kernel(kernel), kernel, live) for kernel, live in node.formula.kernels
+            ]
             guessed = max((live + kernel.workspace for _, kernel, live in parts), default=0)
             taken = max((live + (cost.workspace or 0) for cost, _, live in parts), default=0)
             seconds = sum(cost.seconds for cost, _, _ in parts) or self._speeds.launch
-            found[node.key] = Measurement(seconds, max(0, node.workspace + taken - guessed))
+            found[node.formula.key] = Measurement(
+                seconds, max(0, node.formula.workspace + taken - guessed)
+            )
         return found
 
     def _of_kernel(self, kernel: Prediction) -> Measurement:
@@ -95,15 +99,15 @@ class Pricer:
         seconds = {op: costs[k.prediction.key].seconds for op, k in enumerate(program.kernels)}
         for node, op in program.derivatives.items():
             own = (
-                costs[node.key].seconds
-                if node.key in costs
+                costs[node.formula.key].seconds
+                if node.formula.key in costs
                 else self._speeds.seconds(graph.ops[op])
             )
             seconds[op] = own + program.engine[op] / self._speeds.memory_rate
         ops = list(self._timed(graph, seconds).ops)
         for op, kernels in _kernels_by_op(program):
             ops[op] = ops[op]._replace(flops=sum(map(counted_flops, kernels)))
-        for op in (op for node, op in program.derivatives.items() if node.is_guessed):
+        for op in (op for node, op in program.derivatives.items() if node.formula.is_guessed):
             if (owner := ops[op].owner) is not None:  # as for a product, twice its forward work
                 forward = ops[owner]
                 time = max(ops[op].seconds or 0, 2 * (forward.seconds or 0))
@@ -134,7 +138,7 @@ def mapped_bytes(kernel: Prediction) -> int:
 def _kernels_by_op(program: Program) -> Iterator[tuple[int, Iterable[Prediction]]]:
     yield from ((op, [kernel.prediction]) for op, kernel in enumerate(program.kernels))
     for node, op in program.derivatives.items():
-        yield op, [kernel for kernel, _ in node.kernels]
+        yield op, [kernel for kernel, _ in node.formula.kernels]
 
 
 def _held(graph: Graph, program: Program, last_seen: Mapping[Value, int]) -> Graph:

@@ -140,7 +140,7 @@ def _kernels(machine: Machine) -> Iterator[Prediction]:
     job = Job(_Layers(), (_BEYOND_CACHES[machine.backend.chip], machine.device))
     with recorded(job, machine, Planning(TiB, (), machine.allocator)) as recording:
         found = [kernel.prediction for kernel in recording.tape.kernels]
-        found += [kernel for node in recording.call.expected for kernel, _ in node.kernels]
+        found += [kernel for node in recording.call.expected for kernel, _ in node.formula.kernels]
     yield from {kernel.key: kernel for kernel in found if kernel.traffic > MiB}.values()
 
 

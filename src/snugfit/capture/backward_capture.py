@@ -56,7 +56,7 @@ class _PassRecorder(Recorder):
         with no_torch_function():
             waiting = [tensor for tensor in tensors if self.awaits(tensor)]
         # Nodes that feed leaves have the highest number; those of an inner pass are new.
-        is_late = node is None or sequence_of(node) >= self.first_sequence
+        is_late = node is None or sequence_of(node) >= self.origins.first
         if (node and derivative_of(node) in self._ours) or (waiting and is_late):
             for tensor in tensors:
                 barriers.read_elsewhere(tensor, self)

@@ -1,29 +1,26 @@
 """Records the kernels that a backward pass is expected to run, so that a tiled forward pass knows
 what to store for it. They never run: the pass itself is recorded afresh."""
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from snugfit._torch import profiling
-from snugfit._torch.autograd import expected_gradients, sequence_of
+from snugfit._torch.autograd import expected_gradients
 from snugfit._torch.dispatch import no_autocast, no_torch_function
 from snugfit.capture.backward_inference import Node, derivative_of
-from snugfit.capture.derivatives import Derivative
+from snugfit.capture.backward_pass import BackwardPass
+from snugfit.capture.derivatives import Derivative, Flow, Leaf, Port
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.recorder import Recorder
 from snugfit.capture.rules.table import rule_for
 from snugfit.capture.saving import Saver
-from snugfit.capture.tape import SyncPoint
+from snugfit.capture.tape import SyncPoint, Tape
 from snugfit.capture.values import Slot, Value
 from snugfit.graph import Site
-
-Port = tuple[Derivative, int]
 
 
 class BackwardTrace(NamedTuple):
@@ -35,37 +32,43 @@ class BackwardTrace(NamedTuple):
 
 def trace_backward(saver: Saver, nodes: Iterable[Node], planned: Collection[Port]) -> BackwardTrace:
     """The gradients for `planned` outputs will come from ops that are recorded too."""
-    tape = saver.tape
-    kernels, slots, was_recording = tape.kernels, dict(tape.slots), saver.recording
-    tape.kernels, saver.recording = [], True
-    try:
-        walk = _Walk(saver, planned, {k.sequence for k in kernels if not rule_for(k.op)})
-        with (
-            torch.no_grad(),
-            profiling.hidden(),
-            no_autocast(),
-            no_torch_function(),
-            Recorder(tape, walk, _refuse, saver.pack, backward=True),
-        ):
-            walk.run(nodes)
-        return BackwardTrace(tape.kernels, walk.seeds, walk.gradients, walk.claimed)
-    finally:
-        tape.kernels, tape.slots, saver.recording = kernels, slots, was_recording
+    tape, found = saver.tape, _with_earlier_calls(nodes)
+    traced = _TracedPass(tape, found, planned)
+    with (
+        tape.set_aside() as kernels,
+        saver.while_recording(),
+        torch.no_grad(),
+        profiling.hidden(),
+        no_autocast(),
+        no_torch_function(),
+        Recorder(tape, traced, _refuse, saver.pack, backward=True),
+    ):
+        traced.run(sorted(found, key=lambda derivative: -derivative.sequence))
+    return BackwardTrace(kernels, traced.seeds, traced.gradients, traced.claimed)
 
 
 def _refuse(sync_point: SyncPoint) -> None:
     raise NotImplementedError
 
 
-class _Walk:
-    """Does what autograd's engine would, but calls no hooks and none of the user's code."""
+def _with_earlier_calls(nodes: Iterable[Node]) -> dict[Derivative, Node]:
+    found, stack = dict[Derivative, Node](), list(nodes)
+    while stack:
+        if (derivative := derivative_of(node := stack.pop())) and derivative not in found:
+            found[derivative] = node
+            stack += [target for target, _ in node.next_functions if target is not None]
+    return found
 
-    def __init__(self, saver: Saver, planned: Collection[Port], ruleless: Collection[int]) -> None:
-        """`ruleless` has the sequence numbers of the nodes whose forward ops have no rule."""
-        self._tape, self._planned, self._ruleless = saver.tape, planned, ruleless
-        self._site = Site()
-        self._arrived: dict[Node, dict[int, Tensor]] = defaultdict(dict)
-        self._behind_loss: set[Node] = set()
+
+class _TracedPass(BackwardPass[Tensor]):
+    """Calls autograd's nodes on recorded placeholders, but no hooks and none of the user's code."""
+
+    def __init__(
+        self, tape: Tape, nodes: dict[Derivative, Node], planned: Collection[Port]
+    ) -> None:
+        super().__init__()
+        self._tape, self._nodes, self._planned, self._site = tape, nodes, planned, Site()
+        self._ruleless = {kernel.sequence for kernel in tape.kernels if not rule_for(kernel.op)}
         self.seeds: list[Value] = []
         self.gradients: list[Value] = []
         self.claimed: Counter[Slot] = Counter()
@@ -73,111 +76,68 @@ class _Walk:
     def here(self) -> Site:
         return self._site
 
-    def run(self, nodes: Iterable[Node]) -> None:
-        queued = set(nodes)
-        queue = [(-sequence_of(node), id(node), node) for node in queued]
-        heapq.heapify(queue)
-        senders = _count_senders(queued)
-        while queue:
-            node = heapq.heappop(queue)[2]
-            for target in self._visit(node):
-                if target not in queued and derivative_of(target):
-                    queued.add(target)
-                    heapq.heappush(queue, (-sequence_of(target), id(target), target))
-            for target, _ in node.next_functions:
-                senders[target] -= 1
-                if not senders[target] and _accumulates(target):  # the engine does so at once
-                    self._leave(target)
-        for target in list(self._arrived):
-            self._leave(target)
-
-    def _visit(self, node: Node) -> list[Node]:
-        derivative = derivative_of(node)
-        assert derivative
-        self._site = derivative.site
-        for port, seed in derivative.exposed.items():
-            if seed.scalar or node not in self._behind_loss:
-                self._seed(node, port, (derivative, port) in self._planned)
-        if not (arrived := self._arrived.pop(node, {})):
-            return []
-        edges = node.next_functions
-        if node in self._behind_loss or any(s.scalar for s in derivative.exposed.values()):
-            self._behind_loss.update(target for target, _ in edges)
-        results = self._call(node, derivative, arrived)
-        if results is None and derivative.sequence in self._ruleless:
-            results = self._as_whole(edges, arrived)
-        for at, (target, port) in enumerate(edges):
-            if target is not None and (results is None or results[at] is not None):
-                self._send(target, port, results[at] if results else None)
-        return [target for target, _ in edges if target in self._arrived]
-
-    def _seed(self, node: Node, port: int, is_planned: bool) -> None:
-        gradient = self._blank(node, port)
-        if not is_planned and self._tape.kernels:
+    def _seed(self, node: Derivative, port: int) -> Tensor:
+        self._site = node.site
+        gradient = self._blank(self._nodes[node], port)
+        if (node, port) not in self._planned and self._tape.kernels:
             self._tape.kernels[-1].parts = []
             self.seeds.append(self._tape.slot_of(gradient).value)
-        self._send(node, port, gradient)
+        return gradient
 
     def _call(
-        self, node: Node, derivative: Derivative, arrived: dict[int, Tensor]
-    ) -> tuple[Tensor | None, ...] | None:
-        """None for a node that cannot be tried. What it has saved is then kept recoverable."""
-        if isinstance(node, BackwardCFunction) or derivative.is_guessed:
-            return None
-        try:
-            results = node(*(arrived.get(port) for port in range(len(expected_gradients(node)))))
-        except Exception:
-            return None
-        self.claimed.update(saved.slot for saved in derivative.saved() if saved.slot)
-        return results if isinstance(results, tuple) else (results,)
+        self, node: Derivative, arrived: dict[int, Tensor]
+    ) -> Iterator[tuple[Flow, Tensor | None]]:
+        self._site, edges = node.site, self._nodes[node].next_functions
+        results = self._results(node, arrived) if arrived else [None] * len(edges)
+        for flow in node.flows:
+            if results is None:
+                yield flow, self._blank(*edges[flow.edge])
+            elif (gradient := results[flow.edge]) is None:
+                yield flow, None
+            else:
+                wanted = expected_gradients(edges[flow.edge][0])[flow.port]
+                yield flow, gradient.sum_to_size(wanted.shape).to(wanted.dtype)
 
-    def _as_whole(self, edges: Any, arrived: dict[int, Tensor]) -> tuple[Tensor | None, ...]:
+    def _results(self, derivative: Derivative, arrived: dict[int, Tensor]) -> list[Any] | None:
+        """Returns None for a node that cannot be tried. Its saves then stay recoverable."""
+        node = self._nodes[derivative]
+        try:
+            if derivative.formula.is_guessed:
+                raise NotImplementedError
+            results = node(*map(arrived.get, range(len(expected_gradients(node)))))
+        except Exception:
+            is_whole = derivative.sequence in self._ruleless
+            return self._as_whole(derivative, arrived) if is_whole else None
+        self.claimed.update(saved.slot for saved in derivative.saved() if saved.slot)
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def _as_whole(self, derivative: Derivative, arrived: dict[int, Tensor]) -> list[Any]:
         """The backward op of one with no rule is taken to have none either."""
-        first = len(self._tape.kernels)
-        results = tuple(target and self._blank(target, port) for target, port in edges)
+        first, edges = len(self._tape.kernels), self._nodes[derivative].next_functions
+        flowing = {flow.edge for flow in derivative.flows}
+        results = [self._blank(*edge) if at in flowing else None for at, edge in enumerate(edges)]
         for gradient in arrived.values():
             gradient.sum()
         for kernel in self._tape.kernels[first:]:
             kernel.parts = []
         return results
 
-    def _send(self, target: Node, port: int, gradient: Tensor | None) -> None:
-        wanted = expected_gradients(target)[port]
-        if wanted.is_nested_tensor:
-            return
-        if gradient is None:
-            gradient = self._blank(target, port)
-        gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
-        earlier = self._arrived[target].get(port)
-        self._arrived[target][port] = gradient if earlier is None else earlier + gradient
+    def _add(self, earlier: Tensor, gradient: Tensor, flow: Flow) -> Tensor:
+        return earlier + gradient
+
+    def _accumulate(self, leaf: Leaf, gradient: Tensor, flow: Flow) -> None:
+        if self._tape.pages_gradient(leaf.tensor()):
+            gradient.sum()  # stands for its way to a slower tier
+        elif leaf.has_gradient:
+            gradient.sum()  # like adding it to the old one, this needs all of it once
+            self._tape.kernels[-1].parts = []
+        else:
+            self._leave([gradient])
+
+    def _leave(self, gradients: Iterable[Tensor]) -> None:
+        values = (self._tape.slot_of(gradient).value for gradient in gradients)
+        self.gradients += [value for value in values if not value.external]
 
     def _blank(self, node: Node, port: int) -> Tensor:
         wanted = expected_gradients(node)[port]
         return torch.empty(wanted.shape, dtype=wanted.dtype, device=self._tape.device)
-
-    def _leave(self, target: Node) -> None:
-        for gradient in self._arrived.pop(target, {}).values():
-            if self._tape.pages_gradient(getattr(target, "variable", None)):
-                gradient.sum()  # stands for its way to a slower tier
-            elif _accumulates(target):
-                gradient.sum()  # like adding it to the old one, this needs all of it once
-                self._tape.kernels[-1].parts = []
-            elif not (value := self._tape.slot_of(gradient).value).external:
-                self.gradients.append(value)
-
-
-def _accumulates(node: Node) -> bool:
-    leaf = getattr(node, "variable", None)
-    return leaf is not None and leaf.grad is not None
-
-
-def _count_senders(nodes: Collection[Node]) -> Counter[Node]:
-    """The edges that lead to each node."""
-    counts, seen, stack = Counter[Node](), set(nodes), list(nodes)
-    while stack:
-        for target, _ in stack.pop().next_functions:
-            counts[target] += 1
-            if target is not None and target not in seen and derivative_of(target):
-                seen.add(target)
-                stack.append(target)
-    return counts

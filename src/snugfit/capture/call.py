@@ -1,6 +1,6 @@
 """Captures one call: records its forward pass, then infers the shapes of its backward pass."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugfit._torch import profiling
 from snugfit._torch.dispatch import no_autocast, no_torch_function
-from snugfit.capture.backward_inference import BackwardInference, Node
+from snugfit.capture.backward_inference import BackwardInference, Node, Origins
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.op_log import OpLog
 from snugfit.capture.recorder import Recorder, Warm
@@ -17,7 +17,6 @@ from snugfit.capture.saving import Saver, keep_attributes
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape import SyncPoint, Tape
 from snugfit.capture.tensors import is_ordinary, tensors_in
-from snugfit.graph import Site
 
 Nodes = list[tuple[Node, Derivative]]
 
@@ -33,8 +32,7 @@ def capture(
     """Returns the function's result, made of placeholders, and its new autograd nodes."""
     recorder = Recorder(saver.tape, sites, flush, saver.pack)
     result = record(function, args, kwargs, recorder, saver)
-    roots, first = results_with_graphs(result, saver.tape), recorder.first_sequence
-    return result, infer_backward(saver, roots, first, recorder.origins, recorder.foreign)
+    return result, infer_backward(saver, results_with_graphs(result, saver.tape), recorder.origins)
 
 
 def record(
@@ -76,23 +74,18 @@ def results_with_graphs(result: Any, tape: Tape) -> list[Tensor]:
 def infer_backward(
     saver: Saver,
     roots: Iterable[Tensor],
-    first_sequence: int,
-    origins: Mapping[int, Site],
-    foreign: Set[int] = frozenset(),
+    origins: Origins,
     unwrap: Callable[[Any], Any] = lambda packed: packed,
 ) -> Nodes:
-    """Returns the autograd nodes from `first_sequence` on, with what each will need and make."""
+    """Returns the autograd nodes of a call, with what each will need and make."""
     tape = saver.tape
-    inference = BackwardInference(
-        tape.device, tape.predictor, first_sequence, origins, foreign, unwrap
-    )
     with (
-        saver.while_recording(inference=inference),
+        saver.while_recording(infers=True),
         no_torch_function(),
         no_autocast(),
         profiling.hidden(),
     ):
-        nodes = inference.run(roots)
+        nodes = BackwardInference(tape.formulas, origins, unwrap).infer(roots)
     for node, _ in nodes:
         keep_attributes(node)
     tape.add_derivatives([derivative for _, derivative in nodes])

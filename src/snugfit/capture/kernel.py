@@ -144,7 +144,7 @@ class Kernel:
         actual = observed(result)
         assert actual
         value.actual = None if actual.layout == value.layout else actual.layout
-        self.prediction.results[index] = actual  # the next call of this kind is told the truth
+        self.prediction.correct(index, actual)
 
     def _check_replay(self) -> None:
         is_outdated = any(value.external and value.outdated for value in self.reads)

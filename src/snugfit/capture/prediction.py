@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,8 +55,10 @@ class _Place(NamedTuple):
 Results = list[Fresh | Argument | None]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Prediction:
+    corrections: ClassVar[int] = 0  # how often a kernel has made something else than predicted
+
     key: int  # equal for calls that cost the same
     results: Results
     nesting: Any  # the results as the op returns them, with a `_Place` for each
@@ -71,6 +73,12 @@ class Prediction:
     @property
     def fresh(self) -> list[Fresh]:
         return [result for result in self.results if isinstance(result, Fresh)]
+
+    def correct(self, index: int, actual: Fresh) -> None:
+        """Tells the next call of this kind what a result has really been."""
+        if self.results[index] != actual:
+            self.results[index] = actual
+            Prediction.corrections += 1
 
     def nested(self, results: list[Any]) -> Any:
         return _renest(
@@ -103,7 +111,7 @@ class Predictor:
 
 
 def _key(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    call = _signature(args), tuple([(name, _signature(v)) for name, v in kwargs.items()])
+    call = signature_of(args), tuple([(name, signature_of(v)) for name, v in kwargs.items()])
     modes = (
         torch.get_default_dtype(),
         torch.is_grad_enabled(),
@@ -132,11 +140,11 @@ class _Scalar(NamedTuple):
     value: Any
 
 
-def _signature(item: Any) -> Any:
+def signature_of(item: Any) -> Any:
     if isinstance(item, Tensor):
         return Layout.of(item)._replace(offset=0) if item.storage_offset() else Layout.of(item)
     if type(item) in (list, tuple):
-        return tuple([_signature(inner) for inner in item])
+        return tuple([signature_of(inner) for inner in item])
     if isinstance(item, torch.Generator):
         return None
     return _Scalar(type(item), item) if isinstance(item, float | complex | bool) else item

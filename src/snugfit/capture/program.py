@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from snugfit.capture import gradients
-from snugfit.capture.backward_trace import BackwardTrace, Port
-from snugfit.capture.derivatives import Derivative
+from snugfit.capture.backward_trace import BackwardTrace
+from snugfit.capture.derivatives import Derivative, Port
+from snugfit.capture.gradients import GradientBuffers
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.tape import SMALL, SyncPoint, Tape
 from snugfit.capture.values import Slot, Value
@@ -184,10 +184,9 @@ class Builder:
         claimed: Counter[Slot] = Counter()
         if not request.backward:
             return claimed
-        seeds, traffic = gradients.trace(
-            list(request.backward), self.buffers, self.tape.pages_gradient, request.deferred
-        )
-        start = request.already_run
+        gradients = GradientBuffers(self.buffers, self.tape.pages_gradient)
+        gradients.run(request.backward, request.deferred)
+        seeds, traffic, start = gradients.seeds, gradients.traffic, request.already_run
         if self.tape.is_paging:  # the pass will be recorded, and then its gradients can move
             for buffer in {b for node in traffic for b in node.writes}:
                 if self.buffers[buffer].kind is Kind.GRADIENT:
@@ -210,13 +209,14 @@ class Builder:
             claimed.update(slots)
             saved = [number for slot in slots if (number := self.read(slot)) is not None]
             reads = [b for b in dict.fromkeys(touched.reads + saved) if b not in touched.writes]
-            seconds, workspace = self.cost(node.key, node.workspace)
+            formula = node.formula
+            seconds, workspace = self.cost(formula.key, formula.workspace)
             self.program.derivatives[node] = len(self.ops)
-            self.program.engine[len(self.ops)], chief = touched.engine, node.chief
+            self.program.engine[len(self.ops)], chief = touched.engine, formula.chief
             self.ops.append(
                 Op(
                     *(node.name, tuple(reads), tuple(touched.writes), Phase.BACKWARD),
-                    *(workspace, node.flops, node.traffic, seconds),
+                    *(workspace, formula.flops, formula.traffic, seconds),
                     owner=self.owners.get(node.sequence),
                     site=node.site,
                     family=chief.family if chief else "",

@@ -4,7 +4,7 @@ The code gets placeholders: plain tensors with the right shapes and no data. Aut
 usual graph over them. When the code needs real data, the recorder asks its owner to flush the tape.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any, Protocol
@@ -26,6 +26,7 @@ from snugfit._torch.tensors import (
 )
 from snugfit.backends import backend_for
 from snugfit.capture import aliases, barriers, interrupts, lists
+from snugfit.capture.backward_inference import Origins
 from snugfit.capture.barriers import Use
 from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.op_log import LoggedOp, OpLog
@@ -39,7 +40,7 @@ from snugfit.capture.operators import (
     mapped,
     written,
 )
-from snugfit.capture.prediction import Argument, Fresh, Prediction, observed
+from snugfit.capture.prediction import Argument, Fresh, Prediction, observed, signature_of
 from snugfit.capture.regions import region_of
 from snugfit.capture.sites import Locator
 from snugfit.capture.survey import raise_if_misused
@@ -92,9 +93,7 @@ class Recorder(ThreadMode):
         self._is_live = False  # the user's code runs between its ops
         self._made: set[int] = set()  # real storages that its ops made: no earlier array has them
         self._search = cache(aliases.reachable)
-        self.first_sequence = autograd.next_sequence()
-        self.origins: dict[int, Site] = {}  # of autograd nodes, by sequence number
-        self.foreign: set[int] = set()  # nodes whose saved tensors the model itself packs
+        self.origins = Origins(autograd.next_sequence())
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -200,6 +199,7 @@ class Recorder(ThreadMode):
         kwargs = kwargs or {}
         interrupts.deliver()
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            self._note_op(None)
             return NotImplemented  # the subclass turns it into ops on ordinary tensors
         operator = describe(op, self._tape.device.type) if isinstance(op, OpOverload) else None
         if self._warm and self._warm.is_following:
@@ -226,21 +226,24 @@ class Recorder(ThreadMode):
     def _dispatch(self, op: OpOverload, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         if not autograd.packs_with(self._pack):
             self._obstruct("it has saved-tensor hooks of its own, as activation checkpointing does")
-            self.foreign.update((autograd.next_sequence() - 1, autograd.next_sequence()))
+            self.origins.foreign.update((autograd.next_sequence() - 1, autograd.next_sequence()))
         tensors = [item for item in leaves([args, *kwargs.values()]) if isinstance(item, Tensor)]
         is_opaque = operator.treatment is Treatment.OPAQUE or operator.name.startswith(_QUANTISING)
         if is_opaque or not all(map(is_ordinary, tensors)):
+            self._note_op(None)
             return self._run_opaque(op, operator, args, kwargs, tensors)
         if self._log and any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
             self._log.obstruct("it has a conjugate view")
         if operator.name == "lift_fresh":  # of what `torch.tensor` has just filled
             self._note_made(tensors, [])
         if operator.treatment is Treatment.METADATA:
+            self._note_op((op, signature_of([*args[1:], *kwargs.values()])))
             return self._view(op(*args, **kwargs))
         if self._tape.is_paging and lists.is_elementwise(operator.name, args):
             self._obstruct("it has an op on a list of paged tensors")
             return lists.one_by_one(partial(self._dispatch, op, operator), args, kwargs)
         prediction = self._tape.predictor.predict(op, args, kwargs)
+        self._note_op(prediction)
         targets = written(operator, args, kwargs)
         sources = tensors[operator.ignores_data :]
         if prediction:
@@ -253,6 +256,11 @@ class Recorder(ThreadMode):
         if targets or operator.ignores_data:
             return self._run_opaque(op, operator, args, kwargs, sources)
         return self._run_on_data(op, operator, args, kwargs, tensors)
+
+    def _note_op(self, description: Hashable) -> None:
+        """Notes an op for the latest autograd node, so that equal nodes can share their formula."""
+        if not (self._backward or self.began_warm) and torch.is_grad_enabled():
+            self.origins.ops.setdefault(autograd.next_sequence() - 1, []).append(description)
 
     def _view(self, result: Any) -> Any:
         for item in leaves(result):
@@ -378,7 +386,7 @@ class Recorder(ThreadMode):
     ) -> Kernel:
         refs, keywords, reads = references(self._tape, operator, args, kwargs)
         site, sequence = self._sites.here(), autograd.next_sequence() - 1
-        self.origins.setdefault(sequence, site)
+        self.origins.sites.setdefault(sequence, site)
         generator = None
         if operator.random:
             own = (item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator))

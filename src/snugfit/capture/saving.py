@@ -11,7 +11,7 @@ from snugfit._torch import settings
 from snugfit._torch.autograd import saved_by_function
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import key_of, storage_key
-from snugfit.capture.backward_inference import BackwardInference, Node
+from snugfit.capture.backward_inference import Node
 from snugfit.capture.op_log import OpLog
 from snugfit.capture.tape import Tape
 from snugfit.capture.tensors import Layout, is_ordinary, is_plain, version_counter_of
@@ -25,19 +25,17 @@ class Saver:
         self.tape, self._fetch, self._all_released = tape, fetch, all_released
         self.recording = False
         self.log: OpLog | None = None  # of the call that is being recorded
-        self.backward_inference: BackwardInference | None = None
+        self._is_inferring = False
 
     @contextmanager
-    def while_recording(
-        self, log: OpLog | None = None, inference: BackwardInference | None = None
-    ) -> Iterator[None]:
-        """Saves are added to `log`, and `inference` is given placeholders for them."""
-        outer = self.recording, self.log, self.backward_inference
-        self.recording, self.log, self.backward_inference = True, log, inference
+    def while_recording(self, log: OpLog | None = None, infers: bool = False) -> Iterator[None]:
+        """Saves are added to `log`. If it `infers`, they are unpacked as blank placeholders."""
+        outer = self.recording, self.log, self._is_inferring
+        self.recording, self.log, self._is_inferring = True, log, infers
         try:
             yield
         finally:
-            self.recording, self.log, self.backward_inference = outer
+            self.recording, self.log, self._is_inferring = outer
 
     def pack(self, tensor: Tensor) -> Saved:
         self.tape.saves += 1
@@ -67,8 +65,8 @@ class Saver:
                 return saved
 
     def unpack(self, saved: Saved) -> Tensor:
-        if self.backward_inference:
-            return self.backward_inference.unpack(saved)
+        if self._is_inferring:
+            return self.tape.formulas.unpack(saved)
         saved.check_unchanged()
         if self.log:
             self.log.obstruct("it runs a backward pass of its own")

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import key_of, storage_key, storage_of, storage_users, version_of
 from snugfit.capture import aliases, paged, recipes
 from snugfit.capture.derivatives import Derivative
+from snugfit.capture.formulas import Formulas
 from snugfit.capture.guards import Guards, redirect
 from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.prediction import Predictor
@@ -74,6 +76,7 @@ class Tape:
         self.new_slots: list[Slot] = []
         self._last_outputs: dict[int, Held] = {}
         self.predictor = Predictor()
+        self.formulas = Formulas(device, self.predictor)
         self.guards = Guards(lambda: self.kernels)
         self.aliased: set[int] = set()  # storages that may have an alias as this call begins
         self.arrays = aliases.ArraySearch()
@@ -93,6 +96,15 @@ class Tape:
         values = [slot.value for slot in self.slots.values()]
         values += [value for kernel in self.kernels for value in kernel.reads]
         return has_loops or any(v.blocks is not None or v.relaid or v.shares for v in values)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[list[Kernel]]:
+        """Yields the list of the kernels that are recorded in this context. None stays on it."""
+        kernels, slots, self.kernels = self.kernels, dict(self.slots), []
+        try:
+            yield self.kernels
+        finally:
+            self.kernels, self.slots = kernels, slots
 
     def derivatives(self) -> list[Derivative]:
         """Those whose autograd nodes are alive, in the order that autograd would run them."""

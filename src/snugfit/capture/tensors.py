@@ -3,6 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,11 @@ class Layout(NamedTuple):
     def of(t: Tensor) -> "Layout":
         offset: Any = t.storage_offset()
         return Layout(t.dtype, t.shape, t.stride(), offset, t.device, t.is_conj(), t.is_neg())
+
+    @staticmethod
+    def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":
+        stride = tuple([prod(shape[axis + 1 :]) or 1 for axis in range(len(shape))])
+        return Layout(dtype, torch.Size(shape), stride, 0, device)
 
     @property
     def span(self) -> int:

@@ -82,7 +82,7 @@ class BackwardHooks:
             )
             # Ctrl-C is raised in the first Python after a kernel. Without a hook, that would be
             # the `__del__` of a saved tensor, where it would be lost.
-            if leaves or derivative.saves or self._driver.costs.wants(derivative.key):
+            if leaves or derivative.saves or self._driver.costs.wants(derivative.formula.key):
                 node.register_hook(partial(self._after, derivative, leaves))
 
     def join(
@@ -130,10 +130,10 @@ class BackwardHooks:
             self.replan()
         assert driver.program
         driver.advance(driver.program.derivatives[node])
-        if driver.costs.wants(node.key):
+        if driver.costs.wants((formula := node.formula).key):
             self._measuring = node
-            work = Work(node.key, node.name, node.flops, node.traffic, node.workspace)
-            driver.costs.begin(work, sum(node.made))
+            work = Work(formula.key, node.name, formula.flops, formula.traffic, formula.workspace)
+            driver.costs.begin(work, sum(formula.made))
 
     def _after(self, node: Derivative, leaves: bool, *_: Any) -> None:
         if self._measuring is node:

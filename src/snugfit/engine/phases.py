@@ -172,8 +172,8 @@ class Phases:
                 with recorder.taking_over() as watched:
                     restored = restore(warm, self.saver)
                     watched += restored.watched
-                recorder.origins.update(restored.origins)
-                recorder.foreign.update(restored.foreign)
+                recorder.origins.sites.update(restored.origins)
+                recorder.origins.foreign.update(restored.foreign)
                 return
             phase, self.phase = self.phase, StepPhase.WORKING
             try:

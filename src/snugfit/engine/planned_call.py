@@ -179,9 +179,7 @@ class PlannedCall:
     def _deliver(self, result: Any, recorder: Recorder) -> Nodes:
         driver, saver = self._driver, self._phases.saver
         roots = results_with_graphs(result, self._tape)
-        nodes = infer_backward(
-            saver, roots, recorder.first_sequence, recorder.origins, recorder.foreign
-        )
+        nodes = infer_backward(saver, roots, recorder.origins)
         del roots
         stats = driver.tracker.stats
         stats.referenced_peak = max(stats.referenced_peak, self._before + self._sites.most())
@@ -203,7 +201,7 @@ class PlannedCall:
             return "it is tiled"
         if why := obstacle(log, self._tape, program, nodes):
             return why
-        transcriber = Transcriber(log, self._tape, program, recorder.first_sequence)
+        transcriber = Transcriber(log, self._tape, program, recorder.origins.first)
         return transcriber.recording(nodes, executor.plan, self._signature.sizes, memory)
 
 

@@ -14,6 +14,7 @@ from snugfit._torch import autograd, settings
 from snugfit._torch.dispatch import no_autocast, no_torch_function
 from snugfit._torch.modes import without_modes
 from snugfit._torch.tensors import storage_of
+from snugfit.capture.backward_inference import Origins
 from snugfit.capture.call import Nodes, infer_backward
 from snugfit.capture.guards import Guard
 from snugfit.capture.kernel import Change, Kernel
@@ -57,7 +58,9 @@ def restore_with_backward(step: WarmStep, saver: Saver, is_between_nodes: bool) 
     locked = {autograd.sequence_of(running)} if running else set()  # a call would wait for ever
     with without_modes(), torch.inference_mode(False):
         unwrap = extension.load().recorded
-        return infer_backward(saver, restored.outputs, first, restored.origins, locked, unwrap)
+        return infer_backward(
+            saver, restored.outputs, Origins(first, restored.origins, locked), unwrap
+        )
 
 
 class _Restorer:

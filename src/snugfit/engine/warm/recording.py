@@ -163,7 +163,7 @@ class Transcriber:
             Page(buffer := self._buffers[page], key, buffer in resident, stored.get(buffer))
             for key, page in pages_of(self._tape).items()
         )
-        cost_keys = {op: (node.key, 0) for node, op in program.derivatives.items()}
+        cost_keys = {op: (node.formula.key, 0) for node, op in program.derivatives.items()}
         for op, kernel in enumerate(program.kernels):
             copies = sum(c.old.nbytes for c in kernel.changes if c.snapshot and c.old.external)
             cost_keys[op] = kernel.prediction.key, copies
