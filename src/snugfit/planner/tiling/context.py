@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from copy import copy
-from typing import Any
 
 from snugfit.cost import Device
 from snugfit.graph import Kind, Phase
 from snugfit.graph.access import Dataflow
 from snugfit.planner.tiling.axes import choose_tile_specs
-from snugfit.planner.tiling.patterns import Patterns
+from snugfit.planner.tiling.tile_costs import TileCosts
 
 
 class TilingContext:
@@ -20,12 +19,6 @@ class TilingContext:
         self.ops = graph.ops
         self.size = [buffer.nbytes or buffer.streamed for buffer in graph.buffers]
         self.seconds = [device.estimate(op, op.flops, op.traffic) for op in graph.ops]
-        self.itemsize = {
-            buffer: tensor.itemsize
-            for access, op, operands in zip(flow.access, graph.ops, flow.operands, strict=True)
-            if access
-            for buffer, tensor in zip((*operands, *op.writes), access.tensors, strict=True)
-        }
         present = {*graph.resident, *dict(graph.stored)}
         # Of the buffers that have yet to be made, or to be made again.
         self.writer = {
@@ -44,8 +37,7 @@ class TilingContext:
         self.tiers = [tier for tier in device.tiers if tier.capacity > grain]
         self.read_price, self.write_price = self._prices()
         self.prefers_memory = False  # tensors between loops are streamed only as a last resort
-        self.patterns = Patterns(flow)
-        self.estimates: dict[object, Any] = {}  # of loops, by their pattern and grid
+        self.tile_costs = TileCosts(flow, device)
 
     def in_memory(self, passes: float) -> "TilingContext":
         """Returns this context for plans that hold the tensors between loops in memory.

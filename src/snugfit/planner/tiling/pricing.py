@@ -1,14 +1,14 @@
 """What a loop costs in time and memory, from a dry run of a few of its tiles."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from math import ceil
 from typing import NamedTuple
 
 from snugfit.graph import Buffer
-from snugfit.graph.access import Shape, extents, volume
-from snugfit.graph.loops import WHOLE_READ_PARTS, Call, Loop, Piece, round_of
+from snugfit.graph.access import Shape
+from snugfit.graph.loops import WHOLE_READ_PARTS, Loop
 from snugfit.planner.tiling.context import TilingContext
+from snugfit.planner.tiling.tile_costs import TileCost
 from snugfit.units import GiB
 
 # Measured seconds of the host: for one op on one tile, one streamed read or write, and one loop.
@@ -16,14 +16,17 @@ _CALL, _TRANSFER, _LOOP = 1e-4, 1e-4, 3.3e-4
 # A block of a volume lies in many short pieces. These seconds for each streamed byte were measured.
 _GATHERING, _VOLUME = 1.2 / GiB, 5  # and the axes of a batch of volumes
 _UNSEEN_TILES = 1.05  # workspace is priced on a sample of the tiles
+_SPOTS: list[Callable[[int], int]] = [
+    *(lambda n: 0, lambda n: 1, lambda n: 2),
+    *(lambda n: n // 3, lambda n: n // 2 + 1, lambda n: n - 1),
+]
 
 
 class Estimate(NamedTuple):
     seconds: float  # of compute
     workspace: int
     read: dict[int, int]  # by buffer, the bytes that all tiles together read
-    boxes: dict[int, Shape]  # by buffer, the extents of the largest box that a tile reads
-    calls: int  # how many were looked at
+    calls: int  # of one tile
     widest: int  # the most elements in a tensor that a kernel sees
     flops: int
     traffic: int
@@ -42,42 +45,49 @@ def estimate(
 
     `scratch` has, by op, the most that one of its tiles was measured to take beside its results.
     """
-    if scratch:
-        return _sampled(context, loop, is_streamed, thorough, scratch)
-    number, buffers = context.patterns.of(loop)
-    key = number, loop.grid, thorough, *map(is_streamed, buffers)
-    if key not in context.estimates:
-        context.estimates[key] = _sampled(context, loop, is_streamed, thorough, {}), buffers
-    found: Estimate = context.estimates[key][0]
-    mine = dict(zip(context.estimates[key][1], buffers, strict=True))
-    return found._replace(
-        read={mine[buffer]: nbytes for buffer, nbytes in found.read.items()},
-        boxes={mine[buffer]: shape for buffer, shape in found.boxes.items()},
-    )
+    costs, middle, tiles = context.tile_costs, typical_tile(loop), loop.tiles
+    buffers, tile = costs.patterns.of(loop).buffers, costs.of(loop, middle, scratch or {})
+    edges = (*tile.reads, *tile.writes)
+    streamed = {edge.place for edge in edges if is_streamed(buffers[edge.place])}
+    moved = [edge.nbytes for edge in edges if edge.place in streamed]
+    read, staging = dict[int, int](), 0
+    for place, nbytes, _, _ in tile.reads:
+        read[buffers[place]] = read.get(buffers[place], 0) + nbytes * tiles
+        if tiles == 1 and place in streamed:
+            staging += nbytes // (WHOLE_READ_PARTS if nbytes == context.size[buffers[place]] else 1)
+
+    workspace = _workspace(tile, streamed, tiles)
+    if thorough:
+        spots = {tuple(min(n - 1, at(n)) for n in loop.grid) for at in _SPOTS} - {middle}
+        streamed = {place for place, buffer in enumerate(buffers) if is_streamed(buffer)}
+        for index in sorted(spots):
+            other = costs.of(loop, index, scratch or {})
+            workspace = max(workspace, _workspace(other, streamed, tiles))
+            if other.is_regular and not any(index):
+                break
+        has_unseen_tiles = tiles > len(spots) + 1 and not scratch
+        workspace = ceil((workspace + staging) * (_UNSEEN_TILES if has_unseen_tiles else 1))
+
+    is_in_pieces = sum(n > 1 for n in loop.grid) > 1 and tile.axes >= _VOLUME
+    gathering = _GATHERING * sum(moved) * tiles * is_in_pieces
+    seconds, host = tile.seconds * tiles + gathering, _CALL * len(tile.levels) * tiles
+    if context.device.asynchronous:  # the host issues one tile while the device computes another
+        seconds = max(seconds, host + _TRANSFER * len(moved) * tiles + _LOOP)
+    else:
+        seconds += host
+    totals = tile.flops * tiles, tile.traffic * tiles, gathering, staging
+    return Estimate(seconds, workspace, read, len(tile.levels), tile.widest, *totals)
 
 
-def _sampled(
-    context: TilingContext,
-    loop: Loop,
-    is_streamed: Callable[[int], bool],
-    thorough: bool,
-    scratch: Mapping[int, int],
-) -> Estimate:
-    middle = typical_tile(loop)
-    found = _of_tile(context, loop, middle, is_streamed, scratch)
-    if not thorough:
-        return found
-    spots = {tuple(min(n - 1, at(n)) for n in loop.grid) for at in _SPOTS} - {middle}
-    others = (_of_tile(context, loop, index, is_streamed, scratch) for index in spots)
-    workspace = max(tile.workspace for tile in (found, *others)) + found.staging
-    has_unseen_tiles = loop.tiles > len(spots) + 1 and not scratch
-    return found._replace(workspace=ceil(workspace * (_UNSEEN_TILES if has_unseen_tiles else 1)))
-
-
-_SPOTS: list[Callable[[int], int]] = [
-    *(lambda n: 0, lambda n: 1, lambda n: 2),
-    *(lambda n: n // 3, lambda n: n // 2 + 1, lambda n: n - 1),
-]
+def _workspace(tile: TileCost, streamed: Set[int], tiles: int) -> int:
+    """Returns the peak of a tile, with the next one's reads and the last one's writes in flight."""
+    levels, in_flight = list(tile.levels), tile.accumulators
+    for place, nbytes, _, last_use in tile.reads:
+        if place in streamed:
+            levels[: last_use + 1] = [level + nbytes for level in levels[: last_use + 1]]
+            in_flight += nbytes * (tiles > 1)
+    in_flight += sum(edge.nbytes for edge in tile.writes if edge.place in streamed)
+    return max(levels, default=0) + in_flight
 
 
 def loop_seconds(
@@ -99,7 +109,10 @@ def narrowest_reads(context: TilingContext, loops: Iterable[Loop]) -> dict[int, 
     """Returns, by buffer, the least extents of the boxes that loops typically read."""
     found: dict[int, Shape] = {}
     for loop in loops:
-        for buffer, shape in estimate(context, loop, lambda _: False).boxes.items():
+        buffers = context.tile_costs.patterns.of(loop).buffers
+        reads = context.tile_costs.of(loop, typical_tile(loop), {}).reads
+        largest = {buffers[it.place]: it.shape for it in sorted(reads, key=lambda it: it.nbytes)}
+        for buffer, shape in largest.items():
             found[buffer] = tuple(map(min, shape, found.get(buffer, shape)))
     return found
 
@@ -108,78 +121,3 @@ def typical_tile(loop: Loop) -> tuple[int, ...]:
     """A sink that is not cut along a dimension of the grid is made in its first tiles."""
     cut = [{cut.dimension for cut in sink.cuts} for sink in loop.sinks]
     return tuple(n // 2 * all(d in some for some in cut) for d, n in enumerate(loop.grid))
-
-
-def _of_tile(
-    context: TilingContext,
-    loop: Loop,
-    index: tuple[int, ...],
-    is_streamed: Callable[[int], bool],
-    measured: Mapping[int, int],
-) -> Estimate:
-    flow, tiles = context.flow, loop.tiles
-    reads, calls = round_of(flow, loop, index)
-    last_use = {used[0]: n for n, call in enumerate(calls) for used in call.inputs if used}
-    sinks = {sink.op: sink for sink in loop.sinks}
-    held: dict[Piece, int] = {}
-    read: Counter[int] = Counter()
-    for piece in reads:
-        nbytes = volume(piece.box) * context.itemsize[piece.buffer]
-        read[piece.buffer] += nbytes * tiles
-        if is_streamed(piece.buffer):
-            held[piece] = nbytes
-    live = peak = sum(held.values())
-    transfers = len(held)
-    in_flight = live * (tiles > 1)  # the next tile's reads, and the last one's writes
-    staging = (tiles == 1) * sum(
-        nbytes // (WHOLE_READ_PARTS if nbytes == context.size[piece.buffer] else 1)
-        for piece, nbytes in held.items()
-    )
-    seconds, flops, traffic, streamed = 0.0, 0, 0, live
-    for number, call in enumerate(calls):
-        sizes = [volume(piece.box) * context.itemsize[piece.buffer] for piece in call.outputs]
-        held.update(zip(call.outputs, sizes, strict=True))
-        live += sum(sizes)
-        merges = call.op in sinks and sinks[call.op].merges
-        *work, scratch = _of_call(context, call, sum(sizes), merges, measured.get(call.op))
-        seconds += context.device.estimate(context.ops[call.op], *work)
-        flops, traffic = flops + work[0], traffic + work[1]
-        peak = max(peak, live + scratch)
-        for piece, nbytes in zip(call.outputs, sizes, strict=True):
-            if merges and context.itemsize[piece.buffer] < 4:  # it is summed in float32
-                in_flight += 2 * context.size[piece.buffer]
-            if call.op in sinks and is_streamed(piece.buffer):
-                in_flight += nbytes
-                streamed += nbytes
-                transfers += 1
-        for piece in (*call.outputs, *(used[0] for used in call.inputs if used)):
-            if last_use.get(piece, number) == number:
-                live -= held.pop(piece, 0)
-    boxes = [box for call in calls for box in (*call.tile.boxes, *(p.box for p in call.outputs))]
-    widest = max(map(volume, boxes), default=0)
-    is_in_pieces = sum(n > 1 for n in loop.grid) > 1 and max(map(len, boxes), default=0) >= _VOLUME
-    gathering = _GATHERING * streamed * tiles * is_in_pieces
-    totals = flops * tiles, traffic * tiles, gathering, staging
-    largest = {b: extents(box) for b, box in sorted(reads, key=lambda piece: volume(piece.box))}
-    seconds, host = seconds * tiles + gathering, _CALL * len(calls) * tiles
-    if context.device.asynchronous:  # the host issues one tile while the device computes another
-        seconds = max(seconds, host + _TRANSFER * transfers * tiles + _LOOP)
-    else:
-        seconds += host
-    return Estimate(seconds, peak + in_flight, read, largest, len(calls), widest, *totals)
-
-
-def _of_call(
-    context: TilingContext, call: Call, made: int, merges: bool, scratch: int | None
-) -> tuple[int, int, int]:
-    """Its FLOPs, its traffic and its workspace."""
-    access, op = context.flow.access[call.op], context.ops[call.op]
-    assert access
-    if scratch is None:
-        scratch = access.scratch(call.tile, op.workspace)
-    traffic = made * (3 if merges else 1) + access.overhead
-    for operand, box, used in zip(access.operands, call.tile.boxes, call.inputs, strict=True):
-        nbytes = volume(used[1] if used else box) * operand.itemsize
-        traffic += nbytes
-        scratch += nbytes * any(len(strand.axes) > 1 for strand in operand.view or ())
-    return int(op.flops * access.share(call.tile)), traffic, scratch
