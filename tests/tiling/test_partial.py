@@ -13,7 +13,7 @@ from snugfit.engine import driver, tiler
 from snugfit.engine.costs import Costs
 from snugfit.graph import Run
 from snugfit.graph.loops import Loop
-from snugfit.planner.tiling import pricing, search
+from snugfit.planner.tiling import search, tile_costs
 from snugfit.units import GiB, MiB
 
 
@@ -29,7 +29,7 @@ def tilings(monkeypatch):
         install(self, tiled, tiling)
 
     monkeypatch.setattr(Costs, "device", lambda *args: replace(device(*args), **speeds))
-    monkeypatch.setattr(search._Search, "attempts", lambda *_: ())
+    monkeypatch.setattr(search._Search, "try_streaming", lambda *_: None)
     monkeypatch.setattr("snugfit.planner.search._MOST_RECOMPUTED", 100)
     monkeypatch.setattr(driver, "choose_untiled", lambda _: None)
     monkeypatch.setattr(tiler.Tiler, "install", noted)
@@ -84,13 +84,13 @@ def test_there_is_no_cliff_where_tiling_begins():
 
 
 def test_identical_layers_are_priced_once(monkeypatch):
-    counts, price = [], pricing._of_tile
+    counts, price = [], tile_costs.round_of
 
     def counted(*args):
         counts[-1] += 1
         return price(*args)
 
-    monkeypatch.setattr(pricing, "_of_tile", counted)
+    monkeypatch.setattr(tile_costs, "round_of", counted)
     for depth in 6, 24:
         counts.append(0)
         with torch.device("meta"):

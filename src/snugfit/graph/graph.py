@@ -27,18 +27,21 @@ class Kind(StrEnum):
     @property
     def movable(self) -> bool:
         """Whether a plan may take it out of memory between two uses."""
-        return self in (Kind.ACTIVATION, Kind.PAGED, Kind.SUPERSEDED)
+        return self in _MOVABLE
 
     @property
     def lasting(self) -> bool:
         """Whether it outlives the step."""
-        passing = Kind.RESERVE, Kind.ACTIVATION, Kind.GRADIENT, Kind.SUPERSEDED, Kind.WORKSPACE
-        return self not in passing
+        return self not in _PASSING
 
     @property
     def label(self) -> str:
         """In reports, all versions of a page are one kind."""
         return (Kind.PAGED if self is Kind.SUPERSEDED else self).value
+
+
+_MOVABLE = Kind.ACTIVATION, Kind.PAGED, Kind.SUPERSEDED
+_PASSING = Kind.ACTIVATION, Kind.GRADIENT, Kind.RESERVE, Kind.SUPERSEDED, Kind.WORKSPACE
 
 
 class Buffer(NamedTuple):

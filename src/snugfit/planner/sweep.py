@@ -6,7 +6,6 @@ early as they can go, and frees each buffer right after its last use.
 
 import heapq
 from bisect import bisect_left
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -69,8 +68,8 @@ class _Sweep:
         self.used = 0
         self.resident: dict[int, ResidentRange] = {}
         self.pricing = EvictionCosts(problem, policy, self.resident)
-        self.wanted: Counter[int] = Counter()  # by ops that are gathering their inputs
-        self.locked: Counter[int] = Counter()
+        self.wanted = [0] * len(problem.size)  # by so many ops that are gathering their inputs
+        self.locked = [0] * len(problem.size)  # by so many of those, which have gathered it
         self.undroppable: set[int] = set()  # or two replays could evict each other's results
         # Buffers past their last use linger, oldest first, in case a recomputation wants them.
         self.lingering: dict[int, None] = {}
@@ -118,8 +117,8 @@ class _Sweep:
                 missing = sorted(
                     missing, key=lambda b: (self._is_lost(b), problem.writer.get(b, 0))
                 )
-            self.wanted.update(missing)
             for buffer in missing:
+                self.wanted[buffer] += 1
                 if buffer in self.lingering:
                     del self.lingering[buffer]
                     self.unscored.add(buffer)
@@ -153,7 +152,8 @@ class _Sweep:
             for op, missing in stack[:-1]:
                 gathered = [buffer for buffer in self.problem.reads[op] if buffer not in missing]
                 missing[:0] = gathered
-                self.locked.subtract(gathered)
+                for buffer in gathered:
+                    self.locked[buffer] -= 1
                 self.unscored.update(gathered)
                 self.undroppable.update(gathered)
             self._make_room(nbytes)

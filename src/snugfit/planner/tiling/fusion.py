@@ -1,7 +1,7 @@
 """Divides each stage into loops. A deep loop stores little but has wide halos, so a stage is
 split at its cheapest cut for as long as that pays."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from itertools import accumulate
 from math import inf
 
@@ -40,19 +40,17 @@ class LoopFusion:
         """The room that the tiers need at least, if all that can be streamed is."""
         return max(self._held_for_later_stages(self._context.is_streamable), default=0)
 
-    def loops(self, free: int, share: float, storable: int) -> list[Loop | int]:
-        """Returns loops, and ops that run whole. A loop gets a `share` of the memory that is
+    def loops(self, free: int, share: float, storable: int) -> Iterator[Loop | int]:
+        """Yields loops, and ops that run whole. A loop gets a `share` of the memory that is
         `free`, or with no share, a modest room."""
         self._free, self._share, self._storable = free, share, storable
-        found: list[Loop | int] = []
         start = 0
         for stage in self._stages:
             if self._context.flow.access[stage[0]]:
-                found += [priced.loop for priced in self._divided(start, start + len(stage))]
+                yield from (priced.loop for priced in self._divided(start, start + len(stage)))
             else:
-                found += stage
+                yield from stage
             start += len(stage)
-        return found
 
     def _held_for_later_stages(self, counts: Callable[[int], bool]) -> list[int]:
         context, change = self._context, [0] * (len(self._line) + 1)

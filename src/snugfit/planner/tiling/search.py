@@ -1,6 +1,6 @@
 """Tries ways to tile a dataflow, and keeps the one whose plan the simulator prices lowest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from snugfit.planner.search import least_plan, plan_in_order, plan_within
 from snugfit.planner.tiling.context import TilingContext
 from snugfit.planner.tiling.fusion import LoopFusion
 from snugfit.planner.tiling.grids import GridSearch
-from snugfit.planner.tiling.pricing import narrowest_reads
+from snugfit.planner.tiling.pricing import estimate, narrowest_reads
 from snugfit.planner.tiling.recomputation import RecomputePolicy, RecomputeSelector
 from snugfit.planner.tiling.streaming import Streaming
 
@@ -24,11 +24,14 @@ _BYTE_PRICES = 0.5, 1, 2, 4, 8, 16, 64, 256, 1e9
 # For tensors in memory: the passes over one that holding it is worth, the largest that is held,
 # and a loop's workspace. The last two are shares of the free memory.
 _IN_MEMORY = (2, inf, 0.25), (4, 0.5, 0.08), (8, 0.5, 0.12), (2, 0.2, 0.25)
+# For streamed tensors: a loop's share of the free memory, and the same where a host issues tiles.
+_SHARES, _SHARES_WHEN_ISSUED = (0.4, 0.2, 0.7), (0.4, 0.8, 0.2)
 _SECONDS_PER_CALL = 4e-5  # effort is counted, not timed, so that planning is deterministic
 _ROOMY = 1.05  # a leaner plan is worth looking for only if the tiers are nearly full
 _ROOMY_TRIES = 3  # with room in the tiers, storing less seldom makes a step fit
 _STEEPNESS_FOR_THE_LEAST = 8  # or slow transfers would keep a loop whole, and its peak high
 _POLISH = 0.75  # seconds for variations on the best plan with tensors in memory
+_POLISH_GAIN = 1.07  # and the most that they have been seen to speed it up
 _PATIENCE = 10.0  # seconds to look for a first plan
 
 
@@ -44,17 +47,25 @@ def tile_within(
 ) -> Tiling | None:
     """Returns a checked plan within `budget` bytes, or None if none was found."""
     search = _Search(flow, device, grain)
-    best = in_memory = search.in_memory(budget)
-    for tiling in search.attempts(budget):
-        if tiling and (not best or search.price(tiling.plan) < search.price(best.plan)):
-            best = tiling
-        if search.spent > (effort if best else _PATIENCE):
-            break
-    if best and best is in_memory:
+    search.try_in_memory(budget)
+    in_memory = search.best
+    search.try_streaming(budget, effort)
+    if (best := search.best) and best is in_memory:
         return search.polished(best, budget)
     if best is None and search.fixed < budget:
         best = search.least()
     return best if best and best.plan.planned_peak <= budget else None
+
+
+def may_beat(
+    flow: Dataflow, budget: int, device: Device, grain: int, effort: float, seconds: float
+) -> bool:
+    """Returns whether `tile_within` may find a plan of under `seconds`, at less than its cost."""
+    search = _Search(flow, device, grain, seconds * _POLISH_GAIN)
+    search.try_in_memory(budget)
+    if not search.best:
+        search.try_streaming(budget, effort)
+    return bool(search.best)
 
 
 def least_tiling(flow: Dataflow, device: Device, grain: int) -> Tiling | None:
@@ -79,44 +90,55 @@ def least_disk(flow: Dataflow, budget: int, device: Device, disk: Tier, grain: i
 
 
 class _Search:
-    def __init__(self, flow: Dataflow, device: Device, grain: int) -> None:
+    """Keeps the `best` tiling, and drops another as soon as its ops alone take longer."""
+
+    def __init__(self, flow: Dataflow, device: Device, grain: int, to_beat: float = inf) -> None:
         self._context = context = TilingContext(flow, device, grain)
         self._selector, self._grids = RecomputeSelector(context), GridSearch(context)
         self._outside = sum(tier.capacity for tier in context.tiers)
+        self._to_beat, self._price = to_beat, inf
         self.fixed = _fixed_bytes(flow.graph)
+        self.best: Tiling | None = None
 
     @property
     def spent(self) -> float:
         return self._grids.effort * _SECONDS_PER_CALL
 
-    def price(self, plan: Plan) -> float:
-        wear = max((tier.wear for tier in self._context.tiers), default=0.0)
-        return plan.seconds + wear * plan.bytes_offloaded
-
-    def attempts(self, budget: int) -> Iterator[Tiling | None]:
-        """Yields tilings that stream the tensors between loops, the most promising first."""
+    def try_streaming(self, budget: int, effort: float) -> None:
+        """Tries tilings that stream the tensors between loops, the most promising first."""
         context, free = self._context, budget - self.fixed
         if free <= 0:
             return
         storable = max([free // 2, *(tier.capacity for tier in context.tiers)])
         fusions = self._fusions(storable, self._outside + int(0.8 * free))
+        is_issued = context.device.asynchronous and context.tiers
+        shares = _SHARES_WHEN_ISSUED if is_issued else _SHARES if context.tiers else (0.9, 0.5)
         for tried, fusion in enumerate(fusions, 1):
-            found = False
-            for share in (0.4, 0.2, 0.7) if context.tiers else (0.9, 0.5):
-                items = fusion.loops(free, share, storable)
-                streaming = Streaming(context, items, fusion.subgraphs)
-                plans = []
-                graphs = (streaming.graph(budget, loadable) for loadable in (0, free // 4))
-                for graph in dict.fromkeys(graphs):  # a set's order differs between processes
-                    if plan := graph and plan_within(graph, budget, context.device, _METHODS, 0):
-                        plans.append(plan)
-                found |= bool(plans)
-                yield self._tiling(min(plans, key=self.price), items) if plans else None
-            if (found or tried >= _ROOMY_TRIES) and fusion.most_held * _ROOMY < self._outside:
+            is_settled = False  # it has a plan, or is too slow to need one
+            for share in shares:
+                items, before = self._unless_slower(fusion.loops(free, share, storable)), self.best
+                is_settled |= items is None or self._try_streamed(items, fusion, budget)
+                if is_issued and effort and share == shares[0] and self.best is not before:
+                    continue  # however short the step, fewer tiles may save the host much time
+                if self.spent > (effort if self.best or is_settled else _PATIENCE):
+                    return
+            if (is_settled or tried >= _ROOMY_TRIES) and fusion.most_held * _ROOMY < self._outside:
                 return
 
-    def in_memory(self, budget: int) -> Tiling | None:
-        """Returns a plan that offloads and recomputes whole tensors, as untiled ones do.
+    def _try_streamed(self, items: list[Loop | int], fusion: LoopFusion, budget: int) -> bool:
+        """Returns whether these loops have a plan, or are too slow to need one."""
+        streaming, is_settled = Streaming(self._context, items, fusion.subgraphs), False
+        loadable = 0, (budget - self.fixed) // 4
+        for graph in dict.fromkeys(streaming.graph(budget, nbytes) for nbytes in loadable):
+            if graph and self._is_slower(graph):
+                is_settled = True
+            elif plan := graph and plan_within(graph, budget, self._context.device, _METHODS, 0):
+                self._offer(plan, items)
+                is_settled = True
+        return is_settled
+
+    def try_in_memory(self, budget: int) -> None:
+        """Tries plans that offload and recompute whole tensors, as untiled ones do.
 
         A streamed tensor's transfers overlap only with its own loops, which on a fast device are
         far shorter. On a CPU these plans would lose what the simulator does not see: tiles that
@@ -125,29 +147,44 @@ class _Search:
         flow, device, free = self._context.flow, self._context.device, budget - self.fixed
         is_alone = flow.ranks == 1 and not self._context.is_paging
         if not (device.asynchronous and is_alone and 0 < free < self._outside):
-            return None
-        found, seen = [], set()
+            return
+        seen = set()
         for passes, largest, share in _IN_MEMORY:
-            context, storable = (
-                self._context.in_memory(passes),
-                int(min(free * largest, self._outside)),
-            )
+            context = self._context.in_memory(passes)
+            storable = int(min(free * largest, self._outside))
             recomputed = RecomputeSelector(context).recomputed(RecomputePolicy(), storable)
             fusion = LoopFusion(context, GridSearch(context), recomputed)
-            items = fusion.loops(free, share, storable)
-            graph = Streaming(context, items, fusion.subgraphs).least_streamed(budget)
-            if not graph or graph in seen:
+            if (items := self._unless_slower(fusion.loops(free, share, storable))) is None:
                 continue
-            seen.add(graph)
-            if plan := plan_in_order(graph, budget, self._reserving(free)):
-                found.append((plan, items))
-        if not found:
-            return None
-        plan, items = min(found, key=lambda pair: self.price(pair[0]))
-        return self._tiling(plan, items)
+            graph = Streaming(context, items, fusion.subgraphs).least_streamed(budget)
+            if graph and graph not in seen and not self._is_slower(graph):
+                seen.add(graph)
+                if plan := plan_in_order(graph, budget, self._reserving(free)):
+                    self._offer(plan, items)
+
+    def _unless_slower(self, items: Iterable[Loop | int]) -> list[Loop | int] | None:
+        context, found, seconds = self._context, [], 0.0
+        for item in items:
+            found.append(item)
+            if isinstance(item, Loop):
+                seconds += estimate(context, item, lambda _: False).seconds
+            else:
+                seconds += context.device.seconds(context.ops[item])
+            if seconds > min(self._to_beat, self._price):
+                return None
+        return found
+
+    def _is_slower(self, graph: Graph) -> bool:
+        return sum(map(self._context.device.seconds, graph.ops)) > min(self._to_beat, self._price)
+
+    def _offer(self, plan: Plan, items: list[Loop | int]) -> None:
+        wear = max((tier.wear for tier in self._context.tiers), default=0.0)
+        price = plan.seconds + wear * plan.bytes_offloaded
+        if price < self._price and plan.seconds < self._to_beat:
+            self.best, self._price = self._tiling(plan, items), price
 
     def polished(self, tiling: Tiling, budget: int) -> Tiling:
-        """Returns a tiling from `in_memory` with the best schedule that a longer search finds."""
+        """Returns a tiling from `try_in_memory` with the best schedule of a longer search."""
         device = self._reserving(budget - self.fixed)
         plan = plan_in_order(tiling.plan.graph, budget, device, _POLISH)
         return tiling._replace(plan=plan or tiling.plan)
@@ -170,7 +207,7 @@ class _Search:
         for fusion in self._fusions(storable, inf):
             if context.tiers and fusion.most_streamed > self._outside:
                 continue
-            items = fusion.loops(0, 0, storable)
+            items = list(fusion.loops(0, 0, storable))
             if graph := Streaming(context, items, fusion.subgraphs).graph(0, 0):
                 plan = least_plan(graph, context.device, _METHODS, effort=0)
                 if best is None or plan.planned_peak < best.plan.planned_peak:
