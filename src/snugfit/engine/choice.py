@@ -155,14 +155,18 @@ def _partly_tiled(inputs: PlanInputs) -> tuple[TiledProgram, Tiling] | None:
     """Returns a plan that leaves whole the kernels which have room, unless that is slower."""
     tiler, capacity = inputs.tiler, inputs.planning.capacity
 
-    def search(whole: WholeLimit = ALL_LOWERED) -> tuple[TiledProgram, Tiling] | None:
+    def search(whole: WholeLimit) -> tuple[TiledProgram, Tiling] | None:
         tiled = inputs.tiled(whole)
         tiling = tiled and tiler.search(tiled, inputs.device(tiled.program), capacity)
         return (tiled, tiling) if tiled and tiling else None
 
+    def has_rival(seconds: float) -> bool:
+        tiled = inputs.tiled()
+        return bool(tiled and tiler.beats(tiled, inputs.device(tiled.program), capacity, seconds))
+
     limits = tiler.whole_limits(inputs.extra, inputs.costs.device(0))
     found = next(filter(None, map(search, limits)), None)
-    return found if found and tiler.is_fastest(found[1], search) else None
+    return found if found and tiler.is_fastest(found[1], has_rival) else None
 
 
 def _shared(inputs: PlanInputs, sharing: SharedPlanning) -> tuple[TiledProgram, Tiling] | None:

@@ -18,7 +18,7 @@ from snugfit.engine.planning import Planning, without_idle_room
 from snugfit.engine.refusal import LARGE, LeastTiling
 from snugfit.graph.access import Dataflow
 from snugfit.planner import Plan
-from snugfit.planner.tiling import Tiling, least_disk, least_tiling, repriced, tile_within
+from snugfit.planner.tiling import Tiling, least_disk, least_tiling, may_beat, repriced, tile_within
 from snugfit.runtime.disk import typical_disk
 from snugfit.runtime.extents import BLOCK
 from snugfit.runtime.summaries import History
@@ -125,16 +125,20 @@ class Tiler:
         free = max(0, self._free(extra))
         return [WholeLimit(int(free * share), device.most_elements) for share in _WHOLE_SHARES]
 
-    def is_fastest(
-        self, tiling: Tiling, rival: Callable[[], tuple[TiledProgram, Tiling] | None]
-    ) -> bool:
-        """Returns whether the `rival`, which is searched for only once, is not clearly faster."""
+    def is_fastest(self, tiling: Tiling, has_rival: Callable[[float], bool]) -> bool:
+        """Returns whether no other plan is clearly faster. `has_rival` is asked only once."""
+        seconds = _CLEAR_GAIN * tiling.plan.seconds
+        return self._is_fastest.get(tiling, lambda: not has_rival(seconds))
 
-        def compare() -> bool:
-            other = rival()
-            return not other or other[1].plan.seconds >= _CLEAR_GAIN * tiling.plan.seconds
-
-        return self._is_fastest.get(tiling, compare)
+    def beats(self, tiled: TiledProgram, device: Device, capacity: int, seconds: float) -> bool:
+        """Returns whether `search` finds a plan of under `seconds`."""
+        flow, speeds = tiled.flow, self._settled(device)
+        if self.tuned:
+            flow, speeds = self.tuned.flow(tiled), self.tuned.with_room_of(device)
+        if not may_beat(flow, capacity, speeds, self.grain, _effort(flow, speeds), seconds):
+            return False
+        found = self.search(tiled, device, capacity)
+        return bool(found and found.plan.seconds < seconds)
 
     def install(self, tiled: TiledProgram, tiling: Tiling) -> None:
         """Puts the lowered kernels on the tape, for a plan that is about to run."""
@@ -264,9 +268,12 @@ class Tiler:
             if capacity is None:
                 found = least_tiling(flow, device, self.grain)
             else:
-                effort = min(_MOST_EFFORT, _EFFORT * sum(map(device.seconds, flow.graph.ops)))
-                found = tile_within(flow, capacity, device, self.grain, effort)
+                found = tile_within(flow, capacity, device, self.grain, _effort(flow, device))
         self._tilings[key] = found
         if len(self._tilings) > REMEMBERED:
             self._tilings.popitem(last=False)
         return found
+
+
+def _effort(flow: Dataflow, device: Device) -> float:
+    return min(_MOST_EFFORT, _EFFORT * sum(map(device.seconds, flow.graph.ops)))
