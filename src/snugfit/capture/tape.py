@@ -436,6 +436,21 @@ class Tape:
         """Takes back the in-place changes of a call that failed, and forgets its results."""
         if and_step:
             self._changes, self._step_changes = self._step_changes + self._changes, []
+        self.undo_writes()
+        for slot, change in reversed(self._page_changes):
+            if slot.is_page and not slot.value.is_kept:
+                slot.value, change.old.gone = change.old, False
+        # The exception's traceback may keep the call's tensors and nodes alive for a long time.
+        self._derivatives = self._earlier_derivatives
+        for slot in self.new_slots:
+            self.slots.pop(key_of(slot.storage), None)
+            if not slot.value.external:
+                slot.value = Value(slot.value.nbytes, Kind.ACTIVATION, slot.value.layout)
+        self.kernels = [kernel for kernel in self.kernels if kernel.done]
+        self.end_call()
+
+    def undo_writes(self) -> None:
+        """Takes back what this call has written to the user's tensors."""
         for slot, change in reversed(self._changes):
             old = change.old
             if old.storage is not None and old.storage is not slot.storage:
@@ -450,15 +465,4 @@ class Tape:
                 change.new.version_counter,
             )
             slot.value = old
-        for slot, change in reversed(self._page_changes):
-            if slot.is_page and not slot.value.is_kept:
-                slot.value, change.old.gone = change.old, False
-        # The exception's traceback may keep the call's tensors and nodes alive for a long time.
-        self._derivatives = self._earlier_derivatives
-        for slot in self.new_slots:
-            self.slots.pop(key_of(slot.storage), None)
-            if not slot.value.external:
-                slot.value = Value(slot.value.nbytes, Kind.ACTIVATION, slot.value.layout)
-        self.kernels = [kernel for kernel in self.kernels if kernel.done]
         self._changes = []
-        self.end_call()
