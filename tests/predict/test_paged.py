@@ -65,6 +65,48 @@ def test_a_fitted_step_is_as_predicted(make, kind, options, monkeypatch):
     assert analysis.disk_peak == pytest.approx(max(ends), rel=0.1)
 
 
+class Counting(nn.Module):
+    """Has what a recorder changes at once: a counter, and a weight that is a single number."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.scale = torch.zeros((), dtype=torch.long), nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.scale
+
+
+def looks_at_its_gradient(net, x):
+    (y := net.body(x)).register_hook(lambda gradient: gradient / gradient.norm().item())
+    return y.square().mean()
+
+
+@pytest.mark.parametrize(
+    ("forward", "kind"),
+    [
+        (lambda net, x: net.body(x).square().mean(), optim.AdamW),
+        (lambda net, x: net.body(x), optim.Adafactor),  # it reads the norm of each weight
+        (looks_at_its_gradient, optim.AdamW),
+    ],
+)
+def test_planning_an_update_changes_nothing_of_the_users(forward, kind):
+    model = Net(forward, body=nn.Sequential(heavy(), nn.BatchNorm1d(256), Counting()))
+    optimizer = kind(model.parameters())
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    analysis = snugfit.plan(model, X, optimizer=optimizer, budget=BUDGET)
+    assert_same(dict(model.state_dict()), before)
+    assert (len(optimizer.state), model.body[2].calls) == (0, 0)
+    assert all(weight.grad is None for weight in model.parameters())
+    snugfit.fit(model, BUDGET, optimizer=optimizer)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(X).sum().backward()
+        optimizer.step()
+    written = snugfit.report(model).bytes_offloaded
+    assert analysis.bytes_offloaded == pytest.approx(written, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("budget", "rows", "is_expected"),
     [("2MiB", 16, True), ("3.6MiB", 16, False), ("3.6MiB", 256, True), ("min", 16, False)],

@@ -1,19 +1,20 @@
 """Turns a job into an `Analysis`."""
 
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from snugfit import system
 from snugfit.analysis.cluster import AFTER_THE_PASS, Replicas, arrivals
 from snugfit.analysis.dry_run import Job, Recording, is_lazy, recorded
 from snugfit.analysis.host_time import host_seconds
-from snugfit.analysis.paged_update import traffic_of, with_update
+from snugfit.analysis.paged_step import UPDATE
 from snugfit.analysis.pricing import Pricer
 from snugfit.analysis.stopwatch import Stopwatch
 from snugfit.analysis.target import Target
-from snugfit.capture.program import Measurement
 from snugfit.capture.sources import is_source
 from snugfit.capture.tensors import tensors_in
 from snugfit.engine.options import Options
@@ -41,48 +42,42 @@ class Analyst:
         self.budget: Limit = planning_for(options, self._machine, already_taken).limit or "min"
 
     def analysis(self, job: Job, budget: Limit | None = None) -> Analysis:
-        planning = self._planning(budget or self.budget)
+        planning, replicas = self._planning(budget or self.budget), self._replicas(job)
+        with (
+            replicas.counting_ids() if replicas else nullcontext(),
+            self._recorded(job, planning) as recording,
+            system.without_collections(),
+        ):
+            return self._analysis(job, recording, replicas)
+
+    def _analysis(self, job: Job, recording: Recording, replicas: Replicas | None) -> Analysis:
+        driver, planning, speeds = (
+            recording.driver,
+            recording.driver.planning,
+            self._hardware.speeds,
+        )
         pricer = Pricer(self._hardware, job.update.traffic if job.update else 0, self._stopwatch)
-        replicas, speeds = self._replicas(job), self._hardware.speeds
-        with ExitStack() as stack:
-            if replicas:
-                stack.enter_context(replicas.counting_ids())
-            recording = stack.enter_context(self._recorded(job, planning))
-            driver, measured = recording.driver, {}
-            if self._stopwatch or self._hardware.virtual:
-                measured = pricer.costs(driver.whole(recording.request))
-            driver.costs.measured = measured
-            eager = pricer.eager(whole := driver.whole(recording.request), recording.last_seen)
-            guessed = sum(node.formula.is_guessed for node in recording.call.expected)
-            plain = with_rounding(plain_peak(eager))
-            try:
-                plan = self._planned(recording, pricer, measured)
-            except BudgetError as error:
-                error.plain_peak, hardware = plain, self._hardware
-                tiers = {tier.name for tier in hardware.speeds.tiers}
-                if hardware.virtual and "disk" not in tiers and "disk_budget" in str(error):
-                    way = "as host_budget" if "host" in tiers else "as a tier in a device file"
-                    error.args = (f"{error}\n{hardware.name} has no disk: give that room {way}.",)
-                if error.needed > hardware.memory:
-                    has = f"{hardware.name} has only {format_bytes(hardware.memory)} in all."
-                    error.args = (f"{error}\n{has}",)
-                raise
-            ops, is_paged = len(eager.ops), recording.pager.is_on
-            if is_paged:
-                ops -= len(plan.graph.ops)
-                plan = with_update(plan, driver, recording.pager.trained, self._hardware.speeds)
-                ops += len(plan.graph.ops)
-            plainly = planned = AFTER_THE_PASS
+        if self._stopwatch or self._hardware.virtual:
+            driver.costs.measured = pricer.costs(driver.whole(recording.request))
+        eager = pricer.eager(whole := driver.whole(recording.request), recording.last_seen)
+        guessed = sum(node.formula.is_guessed for node in recording.call.expected)
+        plain, plainly, planned = with_rounding(plain_peak(eager)), AFTER_THE_PASS, AFTER_THE_PASS
+        with self._explaining(plain):
+            plan = self._planned(recording, pricer)
+            is_tiled, is_paged = bool(driver.tiling), recording.pager.is_on
             if replicas:
                 plainly = arrivals(whole, recording.weights, eager, eager_steps(eager), speeds)
-            if replicas and driver.program and not driver.tiling:  # loops end all sums at once
+            if replicas and driver.program and not is_tiled:  # loops end all sums at once
                 planned = arrivals(
                     driver.program, recording.weights, plan.graph, plan.steps, speeds
                 )
-            is_tiled, can_trace = bool(driver.tiling), not (guessed or (is_paged and job.training))
+            if is_paged:
+                plan = recording.pager.finish(plan, recording.saver, recording.results, pricer)
+        ops = len(eager.ops) + sum(op.name == UPDATE for op in plan.graph.ops)
+        can_trace = not (guessed or (is_paged and job.training))
         python = host_seconds(plan, ops, self._hardware, is_tiled, can_trace)
         if plan.is_plain and not is_paged and plain <= planning.budget:
-            seconds = sum(map(self._hardware.speeds.seconds, eager.ops))
+            seconds = sum(map(speeds.seconds, eager.ops))
             plan, python = Plan(eager, eager_steps(eager), plain_peak(eager), seconds), 0.0
             planned = plainly
         added, exchange = replicas.exchange(planned, plainly) if replicas else (0.0, None)
@@ -103,16 +98,28 @@ class Analyst:
             exchange=exchange,
         )
 
-    def _planned(
-        self, recording: Recording, pricer: Pricer, measured: dict[int, Measurement]
-    ) -> Plan:
+    @contextmanager
+    def _explaining(self, plain_peak: int) -> Iterator[None]:
+        """Adds to a refusal what only a prediction knows."""
+        try:
+            yield
+        except BudgetError as error:
+            error.plain_peak, hardware = plain_peak, self._hardware
+            tiers = {tier.name for tier in hardware.speeds.tiers}
+            if hardware.virtual and "disk" not in tiers and "disk_budget" in str(error):
+                way = "as host_budget" if "host" in tiers else "as a tier in a device file"
+                error.args = (f"{error}\n{hardware.name} has no disk: give that room {way}.",)
+            if error.needed > hardware.memory:
+                has = f"{hardware.name} has only {format_bytes(hardware.memory)} in all."
+                error.args = (f"{error}\n{has}",)
+            raise
+
+    def _planned(self, recording: Recording, pricer: Pricer) -> Plan:
         """As in `fit`, the first plan is from estimates, and an untiled one is then tuned."""
-        driver = recording.driver
+        driver, measured = recording.driver, recording.driver.costs.measured
         if self._stopwatch:
             driver.costs.measured = {}
         recording.plan()
-        # The update of pages gets ops of its own.
-        pricer.update = max(0, pricer.update - sum(map(traffic_of, recording.pager.trained)))
         if driver.tiling or not self._stopwatch:
             return pricer.planned(driver)
         assert driver.executor

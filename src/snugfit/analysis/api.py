@@ -13,7 +13,6 @@ from snugfit.analysis import limits
 from snugfit.analysis.analyst import Analyst
 from snugfit.analysis.calibration import calibrated
 from snugfit.analysis.optimizers import choose, update_for
-from snugfit.analysis.pages import is_in_a_file
 from snugfit.analysis.request import ModelOrName, requested
 from snugfit.analysis.stopwatch import cached_stopwatch
 from snugfit.analysis.target import (
@@ -27,6 +26,7 @@ from snugfit.backends import accelerators
 from snugfit.cost import Hardware
 from snugfit.engine.options import Size, device_of, read_options
 from snugfit.errors import InputError
+from snugfit.paging.offload_policy import is_in_a_file
 from snugfit.reports import Analysis
 from snugfit.runtime.spill_file import spill_folder
 

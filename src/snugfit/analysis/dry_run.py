@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from snugfit._torch import settings
 from snugfit.analysis.bookkeeping import flush
-from snugfit.analysis.pages import DryPager
+from snugfit.analysis.null_driver import NullDriver
+from snugfit.analysis.paged_step import PagedStep
+from snugfit.analysis.twin_optimizer import like
 from snugfit.capture import cuda_emulation, paged
 from snugfit.capture.call import capture
 from snugfit.capture.model_state import ModelState
@@ -58,8 +60,9 @@ class Recording(NamedTuple):
     saver: Saver
     call: outputs.Call
     last_seen: dict[Value, int]  # the last kernel during which the model's code refers to it
-    pager: DryPager
+    pager: PagedStep
     weights: dict[str, Tensor]  # that stand in for the model's, by name
+    results: list[Any]  # what the model has returned, until a backward pass takes it
 
     @property
     def tape(self) -> Tape:
@@ -114,10 +117,11 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
 
     def weight(parameter: Tensor) -> Tensor:
         there = hollow(parameter, _TINY)
-        twin = there.detach().requires_grad_(there.requires_grad)
+        # The recorder would let an update change a single number at once.
+        twin = there.detach().clone() if there.numel() == 1 else there.detach()
+        twin.requires_grad_(there.requires_grad)
         if job.accumulates and twin.requires_grad:
-            layout = Layout.of(twin)._replace(offset=0)
-            twin.grad = layout.placeholder(layout.span)
+            twin.grad = like(twin)
         return twin
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -132,10 +136,10 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
     args, kwargs = tuple(map(prepared, job.args)), {k: prepared(v) for k, v in job.kwargs.items()}
     inputs = [*args, *kwargs.values()]
     persistent = _count(job, weights, device)
-    driver = Driver(
-        machine, planning, lambda _: pager.footprint.persistent() if pager.is_on else persistent
+    driver = NullDriver(
+        machine, planning, lambda it: pager.footprint.persistent(it) if pager.is_on else persistent
     )
-    pager: DryPager = DryPager(driver, model, weights, job.optimizer, job.training)
+    pager: PagedStep = PagedStep(driver, model, weights, job.optimizer, job.training)
     pager.footprint.for_ranks = lambda _: (0, job.for_ranks)
     driver.start_paging = pager.start
     if machine.backend.shares_ram:
@@ -153,9 +157,11 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
             saver, sites = Saver(tape, lambda value: None, lambda: None), _Watch(model, tape)
             result, nodes = capture(forward, args, kwargs, saver, sites, partial(flush, tape))
             call = outputs.Call(nodes, tape.derivatives())
-            yield Recording(driver, saver, call, sites.last_seen, pager, weights)
+            results = [result]
             del result
+            yield Recording(driver, saver, call, sites.last_seen, pager, weights, results)
     finally:
+        pager.close()
         with settings.bare():
             tape.undo_call()
         rollback.restore()

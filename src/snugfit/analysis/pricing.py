@@ -25,9 +25,15 @@ _ALWAYS_MAPPED = 32 * MiB  # malloc gets a block of this size from the system ea
 class Pricer:
     def __init__(self, hardware: Hardware, update: int, stopwatch: Stopwatch | None) -> None:
         """`update` is the bytes that the optimizer reads and writes in its one op."""
-        self._hardware, self._speeds = hardware, hardware.speeds
-        self.update, self._stopwatch = update, stopwatch
+        self._hardware, self.speeds = hardware, hardware.speeds
+        self._update, self._stopwatch = update, stopwatch
         self.untimed: set[int] = set()  # the keys of kernels that the stopwatch could not run
+
+    def without_update(self) -> "Pricer":
+        """Returns this pricer for a step whose optimizer has kernels of its own."""
+        other = Pricer(self._hardware, 0, self._stopwatch)
+        other.untimed = self.untimed
+        return other
 
     def costs(self, program: Program) -> dict[int, Measurement]:
         """As `Costs` would have learnt them from real steps."""
@@ -38,7 +44,7 @@ class Pricer:
             ]
             guessed = max((live + kernel.workspace for _, kernel, live in parts), default=0)
             taken = max((live + (cost.workspace or 0) for cost, _, live in parts), default=0)
-            seconds = sum(cost.seconds for cost, _, _ in parts) or self._speeds.launch
+            seconds = sum(cost.seconds for cost, _, _ in parts) or self.speeds.launch
             found[node.formula.key] = Measurement(
                 seconds, max(0, node.formula.workspace + taken - guessed)
             )
@@ -50,7 +56,7 @@ class Pricer:
             made = sum(result.nbytes for result in kernel.fresh)
             return Measurement(timing.seconds, max(0, timing.peak - made))
         return Measurement(
-            timing.seconds if timing else roofline(kernel, self._speeds), kernel.workspace
+            timing.seconds if timing else roofline(kernel, self.speeds), kernel.workspace
         )
 
     def _timing(self, kernel: Prediction) -> Timing | None:
@@ -72,10 +78,10 @@ class Pricer:
             seconds = {op: self._of_kernel(kernel).seconds for op, kernel in whole.items()}
             flow = tiled.flow._replace(graph=self._timed(tiled.flow.graph, seconds))
             tried = trials(tiled, tiling, self._stopwatch) if self._stopwatch else {}
-            graph = repriced(flow, tiling, self._speeds, GRAIN, tried).graph
+            graph = repriced(flow, tiling, self.speeds, GRAIN, tried).graph
         else:
             graph = self._whole(driver.program, plan.graph)
-        seconds_in_all = simulate(graph, plan.steps, self._speeds).seconds
+        seconds_in_all = simulate(graph, plan.steps, self.speeds).seconds
         peak = peak_of(graph, plan.steps, {})
         return Plan(_with_sites(graph), plan.steps, peak, seconds_in_all)
 
@@ -101,9 +107,9 @@ class Pricer:
             own = (
                 costs[node.formula.key].seconds
                 if node.formula.key in costs
-                else self._speeds.seconds(graph.ops[op])
+                else self.speeds.seconds(graph.ops[op])
             )
-            seconds[op] = own + program.engine[op] / self._speeds.memory_rate
+            seconds[op] = own + program.engine[op] / self.speeds.memory_rate
         ops = list(self._timed(graph, seconds).ops)
         for op, kernels in _kernels_by_op(program):
             ops[op] = ops[op]._replace(flops=sum(map(counted_flops, kernels)))
@@ -117,8 +123,8 @@ class Pricer:
     def _timed(self, graph: Graph, seconds: Mapping[int, float]) -> Graph:
         def timed(index: int, op: Op) -> Op:
             if op.site.module == "optimizer" and not op.site.source and index not in seconds:
-                update = self.update / self._speeds.memory_rate
-                return op._replace(traffic=self.update, seconds=update)
+                update = self._update / self.speeds.memory_rate
+                return op._replace(traffic=self._update, seconds=update)
             return op._replace(seconds=seconds.get(index, op.seconds))
 
         return graph._replace(ops=tuple(timed(*pair) for pair in enumerate(graph.ops)))

@@ -40,7 +40,9 @@ def timeline(
     spans = []
     for step, start, end in zip(steps, outcome.clock, outcome.clock[1:], strict=False):
         if isinstance(step, Run):
-            activity = Activity.RECOMPUTE if step.op in ran else Activity.RUN
+            op = graph.ops[step.op]
+            is_replay = step.op in ran or (op.replays and not op.members)
+            activity = Activity.RECOMPUTE if is_replay else Activity.RUN
             ran.add(step.op)
             spans.append(Span(COMPUTE, activity, start, end, step.op))
             spans += _streams(graph, step.op, device, start, end)

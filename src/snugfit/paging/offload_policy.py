@@ -49,10 +49,12 @@ class OffloadPolicy:
         tape: Tape,
         machine: Machine,
         planning: Planning,
-        disk_budget: int | None,
+        disk_budget: int | None = None,
+        is_dry: bool = False,
     ) -> None:
+        """If it `is_dry`, the step is only planned: its tensors' bytes and aliases are ignored."""
         self._footprint, self._tape, self._machine = footprint, tape, machine
-        self._planning, self._disk_budget = planning, disk_budget
+        self._planning, self._disk_budget, self.is_dry = planning, disk_budget, is_dry
         self.is_moving = False  # weights on another device are on their way to this one
 
     def is_pageable(self, tensor: Tensor) -> bool:
@@ -76,7 +78,7 @@ class OffloadPolicy:
             total += own + more
             if is_page:
                 pageable += own + more
-                stays = states is None and _is_in_a_file(weight)
+                stays = states is None and is_in_a_file(weight)
                 to_store += whole_blocks(own) * (not stays) + whole_blocks(more)
                 largest = max(largest, own * bool(gradients))
         return Sizes(total, pageable, to_store, largest)
@@ -112,7 +114,7 @@ class OffloadPolicy:
 
     def _shortage(self, sizes: Sizes) -> int:
         """Returns the bytes that the user's tier limits lack. A full disk is a separate error."""
-        if "disk" in self._machine.backings and self._disk_budget is None:
+        if "disk" in self._machine.backings and self._disk_budget is None and not self.is_dry:
             return 0
         room = sum(tier.capacity for tier in self._machine.describe(0).tiers)
         return sizes.to_store - room
@@ -147,6 +149,6 @@ class OffloadPolicy:
         return "".join(f"\n{line}" for line in found)
 
 
-def _is_in_a_file(weight: Tensor) -> bool:
+def is_in_a_file(weight: Tensor) -> bool:
     owner = paged.owner_of(weight)
     return bool(owner and owner.tier_of(weight) == FILES)

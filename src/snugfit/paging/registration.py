@@ -131,7 +131,7 @@ class Registration:
 
     def _may_have_aliases(self, tensors: Sequence[Tensor], gradients: set[Tensor]) -> bool:
         storage = storage_of(tensors[0])
-        if not (self._policy.is_pageable(tensors[0]) and has_data(storage)):
+        if self._policy.is_dry or not (self._policy.is_pageable(tensors[0]) and has_data(storage)):
             return False
         has_others = storage_users(key_of(storage)) > len(tensors) + 1
         is_exported = any(may_be_exported(tensor, tensor in gradients) for tensor in tensors)
@@ -166,7 +166,8 @@ class Registration:
         if key_of(storage) in aliases.unpaged or key_of(storage) in aliases.addressed:
             return
         is_huge = storage.nbytes() > self._driver.planning.capacity // _FLAT_AT_ONCE
-        if not (is_huge and has_data(storage) and _lie_apart(tensors, storage.nbytes())):
+        may_split = is_huge and has_data(storage) and not self._policy.is_dry
+        if not (may_split and _lie_apart(tensors, storage.nbytes())):
             self._adopt([*tensors, *views], sites.get(tensors[0], Site()))
             return
         # Weights that lie side by side in one storage would make one page, too large to load.
@@ -192,13 +193,14 @@ class Registration:
             self._pages.own(tensors)
         elif isinstance(owner := paged.owner_of(first), Pages) and owner.tape.page_of(first):
             self._adopt_from(tensors, owner, site)
-        elif not (self._policy.is_pageable(first) and has_data(data)):
+        elif not (self._policy.is_pageable(first) and (self._policy.is_dry or has_data(data))):
             return
         elif first.device != self._tape.device:
             self._page_of_data(tensors, data, site)
         elif slot := adoption.adopt(self._tape, tensors, site):
             self._pages.own(tensors)
-            self._evict(slot, data)
+            if not self._policy.is_dry:  # or all are evicted at once, later
+                self._evict(slot, data)
 
     def _adopt_from(self, tensors: Sequence[Tensor], owner: Pages, site: Site) -> None:
         with owner.idle():

@@ -17,7 +17,6 @@ from snugfit._torch.autograd import uncompiled
 from snugfit.analysis.analyst import Analyst
 from snugfit.analysis.dry_run import Job
 from snugfit.analysis.optimizers import update_for
-from snugfit.analysis.pages import is_in_a_file
 from snugfit.analysis.target import real_target
 from snugfit.backends import accelerators, backend_for, supported
 from snugfit.checkpoint.streaming import has_pages
@@ -27,6 +26,7 @@ from snugfit.engine.footprint import Footprint
 from snugfit.engine.options import Options, device_of
 from snugfit.errors import InputError
 from snugfit.fitting.fitted import Fitting, fitting_of
+from snugfit.paging.offload_policy import is_in_a_file
 from snugfit.planner import Plan
 from snugfit.reports import Report
 from snugfit.runner.arguments import as_arguments, moved
