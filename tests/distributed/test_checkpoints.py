@@ -52,6 +52,7 @@ def continued(folder, steps):
     return results
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_at_other_numbers_of_ranks_as_if_unbroken(tmp_path):
     continued(tmp_path, [0])
     for ranks, step in (2, 1), (4, 2), (3, 3):

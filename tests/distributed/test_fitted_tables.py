@@ -104,6 +104,7 @@ def memory(folder, is_sparse):
     return [nbytes - before for nbytes in stepped(2**19, "24MiB")]
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_a_rank_holds_its_share_and_a_shard_above_the_budget_keeps_it(tmp_path, is_sparse):

@@ -452,6 +452,7 @@ def with_a_table(folder, steps):
         return last, torch.tensor(best["loss"]), outputs[0].output
 
 
+@pytest.mark.slow
 def test_a_sharded_table_is_trained_saved_and_resumed_at_other_world_sizes(tmp_path):
     for steps, ranks in (1, 1), (3, 2), (4, 3), (5, 1):
         want = with_a_table(tmp_path / "one", steps)

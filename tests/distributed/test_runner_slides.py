@@ -19,6 +19,8 @@ from tiles import assert_close
 
 from snugfit.cli import main
 
+pytestmark = pytest.mark.slow
+
 SPLITS = ["train"] * 5 + ["valid"] * 3
 
 # Rank 1 dies as the gradients of the third step leave, with one epoch in the checkpoint.
@@ -140,7 +142,6 @@ def test_predictions_are_shared_and_a_heat_map_is_drawn_once(job, cohort):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("job")
 def test_torchrun_restarts_a_killed_job_and_it_ends_with_the_same_weights(cohort):
     (cohort / "dying.py").write_text(DYING)

@@ -67,6 +67,7 @@ def test_ranks_on_several_machines_are_left_to_torch(tmp_path, monkeypatch):
     assert on_ranks(2, on_two_machines) == [None, None]
 
 
+@pytest.mark.slow
 def test_the_launcher_and_its_ranks_listen_only_on_loopback(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     environment = {name: value for name, value in os.environ.items() if name not in SETTINGS}

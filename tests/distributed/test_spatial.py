@@ -60,9 +60,8 @@ def stock_networks():
         return [train(resnet, (1, 3, 97, 131), 5), train(UNet, (2, 3, 67, 53), 5)]
 
 
-@pytest.mark.parametrize(
-    "ranks", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_rank_has_the_weights_and_outputs_of_one_process(ranks):
     first, *others = on_ranks(ranks, stock_networks)
     assert_close(first, stock_networks())

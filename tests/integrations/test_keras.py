@@ -196,7 +196,8 @@ def test_a_missing_library_comes_with_its_remedy(missing, remedy):
     assert remedy in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("name", ["adam", pytest.param("clipped", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adam", "clipped"])
 def test_weights_and_state_over_the_budget_are_paged_saved_and_resumed(tmp_path, name):
     def resumed(path, *callbacks):
         options = {"verbose": 0, "batch_size": 8, "callbacks": list(callbacks)}

@@ -213,6 +213,7 @@ def test_a_checkpoint_resumes_exactly_and_copies_made_on_the_way_are_plain(tmp_p
     assert isinstance(pickle.loads(pickle.dumps(callback)), FitCallback)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazily", [False, True])
 def test_a_tiled_step_is_close_and_reads_a_region_source_lazily(tmp_path, lazily):
     class Classifier(Module):
@@ -267,6 +268,7 @@ def test_without_lightning_the_extra_is_named(monkeypatch):
         importlib.import_module("snugfit.integrations.lightning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Module, Adversaries])
 def test_weights_and_state_over_the_budget_are_paged_saved_and_resumed(tmp_path, kind):
     def build():

@@ -99,7 +99,11 @@ def crash_at(step):
 
 @pytest.mark.parametrize(
     ("data", "batch_size", "workers"),
-    [(Noisy(), 6, 0), (Noisy(), 6, 2), (DataLoader(Noisy(), 6, shuffle=True), None, 0)],
+    [
+        (Noisy(), 6, 0),
+        pytest.param(Noisy(), 6, 2, marks=pytest.mark.slow),
+        pytest.param(DataLoader(Noisy(), 6, shuffle=True), None, 0, marks=pytest.mark.slow),
+    ],
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(data, batch_size, workers, tmp_path):
     def train(folder, workers, callbacks=()):

@@ -39,7 +39,7 @@ def whole(source):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("test_resnet", {}),
+        pytest.param("test_resnet", {}, marks=pytest.mark.slow),
         ("test_vit", {"pool": "attention"}),
         pytest.param("test_resnet", {"pool": "max"}, marks=pytest.mark.slow),
         pytest.param("test_resnet", {"pool": "attention", "norm": "live"}, marks=pytest.mark.slow),

@@ -130,6 +130,7 @@ def test_no_output_replaces_an_input(trained, cohort, tmp_path, capsys):
     assert (slide.read_bytes(), (cohort / "labels.csv").read_bytes()) == before
 
 
+@pytest.mark.slow
 def test_a_run_is_replaced_only_if_asked(trained, cohort, tmp_path, capsys):
     shutil.copytree(trained, copy := tmp_path / "run")
     (copy / "notes.txt").write_text("mine")

@@ -155,6 +155,7 @@ def test_a_large_op_with_no_rule_is_named_with_the_remedy(blurring):
     snugfit.release(model)
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 def test_a_registered_rule_tiles_an_op_of_the_users(blurring):
     snugfit.register_rule(blur, halo={-2: 2, -1: 1})

@@ -54,7 +54,12 @@ HEADS = {"mean": lambda x: x.mean((2, 3)), "maximum": lambda x: x.tanh().amax((2
 
 
 @pytest.mark.parametrize(
-    ("head", "budget", "write_price"), [("maximum", 46, 1000), ("mean", 52, 1000), ("mean", 24, 0)]
+    ("head", "budget", "write_price"),
+    [
+        pytest.param("maximum", 46, 1000, marks=pytest.mark.slow),
+        ("mean", 52, 1000),
+        pytest.param("mean", 24, 0, marks=pytest.mark.slow),
+    ],
 )
 def test_results_and_the_budget_hold(tilings, head, budget, write_price):
     def program(fit):
@@ -72,6 +77,7 @@ def test_results_and_the_budget_hold(tilings, head, budget, write_price):
     assert len(loops) > len(set(loops)) or write_price < 1000
 
 
+@pytest.mark.slow
 def test_there_is_no_cliff_where_tiling_begins():
     def planned(budget, **options):
         options |= {"budget": budget, "device": "h100", "host_budget": "256GiB"}
@@ -83,6 +89,7 @@ def test_there_is_no_cliff_where_tiling_begins():
     assert tiled.step_seconds < 1.2 * untiled.step_seconds
 
 
+@pytest.mark.slow
 def test_identical_layers_are_priced_once(monkeypatch):
     counts, price = [], tile_costs.round_of
 

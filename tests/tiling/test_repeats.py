@@ -66,6 +66,7 @@ def flops_of_a_step(picture):
     return sum(done)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only("a GPU keeps more than this budget for its libraries")
 def test_a_blank_picture_takes_a_fraction_of_the_arithmetic():
     with float64():
