@@ -65,8 +65,7 @@ def fit(
     supported(device_of(module) or "cpu")
     target = None if device is None else supported(device)
     earlier = fitting_of(module)
-    fitting = Fitting(module, options, optimizer, loss)
-    fitting.profiler = earlier.profiler if earlier else None
+    fitting = Fitting(module, options, optimizer, loss, earlier.profiler if earlier else None)
     last_session = earlier and earlier.current
     if earlier:
         earlier.release()

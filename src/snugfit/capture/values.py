@@ -63,6 +63,10 @@ class Value:
             return self.gone
         return self.gone or version_of(self.version_counter) != self.version
 
+    def take_bytes(self, other: "Value") -> None:
+        """Takes over the memory or the offloaded copy of another value."""
+        self.storage, self.copy = other.storage, other.copy
+
     def as_predicted(self) -> UntypedStorage:
         """Returns the bytes, laid out as the model's Python code was told that they would be."""
         if self.blocks is not None or self.relaid:

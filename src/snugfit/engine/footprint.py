@@ -66,6 +66,9 @@ class Footprint:
         # The bytes of all-reduce buckets, given the storages of gradients: present, and to come.
         self.for_ranks: Callable[[Container[int]], tuple[int, int]] = lambda _: (0, 0)
 
+    def count_buckets(self, for_ranks: Callable[[Container[int]], tuple[int, int]]) -> None:
+        self.for_ranks = for_ranks
+
     @property
     def roots(self) -> list[nn.Module]:
         return [root for ref in self._weak_roots if (root := ref()) is not None]

@@ -79,6 +79,10 @@ class Planning:
         unfilled = self._least_margin + self.overhead + self.caution
         return math.ceil((capacity + unfilled + 1) / (1 - self._margin_share))
 
+    def repeat(self, limit: int | None, caution: int) -> None:
+        """Makes the plans of another rank or an earlier run, given its budget and its caution."""
+        self.limit, self.caution, self.repeatable = limit, caution, True
+
     def end_step(self) -> None:
         self._least, self._last_least = 0, self._least or self._last_least
 

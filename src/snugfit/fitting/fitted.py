@@ -32,12 +32,13 @@ class Fitting:
         options: Options,
         optimizer: Optimizer | None = None,
         criterion: nn.Module | None = None,
+        profiler: Profiler | None = None,
     ) -> None:
         self.model, self.options, self._optimizer = model, options, optimizer
         self.roots = [model] if criterion is None else [model, criterion]
         self.current: Session | None = None
         self._weight: torch.Tensor | None = None
-        self.profiler: Profiler | None = None
+        self.profiler = profiler
         self.released = False
         self._watched: WatchedOptimizer | None = None
         self._parts: list[nn.Module] = []  # submodules that were fitted, and share this budget now

@@ -77,7 +77,7 @@ class ModelContext:
             fitting.move_to(self.device)
             self._session = session = fitting.session(self.device)
             if before and before["budget"] == self._options.budget:
-                session.planning.caution = before["caution"]
+                session.planning.repeat(session.planning.limit, before["caution"])
                 with session.idle():
                     session.pager.review(trains=False)
                     if before["paged"]:  # an earlier batch may have begun that

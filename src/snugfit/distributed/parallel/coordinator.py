@@ -58,7 +58,7 @@ class RankCoordinator:
         elif root is model or not (isinstance(self.parallel, DdpState) and self.parallel.is_alive):
             self.parallel = parallel_state_of(model)
         if self.parallel:
-            self._footprint.for_ranks = partial(_uncounted, self.parallel, self._tape)
+            self._footprint.count_buckets(partial(_uncounted, self.parallel, self._tape))
         return self.parallel
 
     @contextmanager

@@ -95,7 +95,7 @@ def assembled(
         page = _written(pieces, layout, owner)
         tensor = layout.placeholder(layout.nbytes)
         slot = adoption.blank_page(owner.tape, [tensor], layout.nbytes, Site())
-        slot.value.storage, slot.value.copy = page.storage, page.copy
+        slot.value.take_bytes(page)
         owner.own([tensor])
     return tensor
 
@@ -109,7 +109,7 @@ def overwrite(tensor: Tensor, pieces: Iterable[Tensor]) -> None:
         with owner.idle():
             page = _written(pieces, layout, owner)
             adoption.refill(slot)
-            slot.value.storage, slot.value.copy = page.storage, page.copy
+            slot.value.take_bytes(page)
             torch.autograd.graph.increment_version(tensor)
     else:
         tensor.detach().copy_(torch.cat(list(pieces)))

@@ -65,8 +65,7 @@ class SpatialPlanning:
             _check_same(samples)
             if None in limits and any(limits):
                 raise ValueError(f'split="space" takes "min" on all ranks or on none: {limits}')
-            planning.limit, planning.caution = limits[0] and min(limits), max(cautions)
-            planning.repeatable = True
+            planning.repeat(limits[0] and min(limits), max(cautions))
             for generator, state in zip(generators, all_states[0], strict=True):
                 generator.set_state(torch.from_numpy(state))
 
