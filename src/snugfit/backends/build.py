@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from snugfit import system
+from snugfit.files import exclusive
 
 Loaded = TypeVar("Loaded")
 _TORCH = Path(torch.__file__).parent
@@ -44,10 +45,11 @@ def load_built(source: Path, flags: Sequence[str], load: Callable[[str], Loaded]
     except OSError:  # a read-only home: build it for this process alone
         scratch = tempfile.TemporaryDirectory()
         target = Path(scratch.name, target.name)
-    with scratch:
-        built = Path(scratch.name, "building.so")
-        _compile(source, built, flags)
-        return load(str(built.replace(target)))  # atomic, for jobs that start together
+    with scratch, exclusive(target):  # ranks that start together compile it once
+        if not target.exists():
+            _compile(source, built := Path(scratch.name, "building.so"), flags)
+            built.replace(target)
+        return load(str(target))
 
 
 def compiler() -> list[str]:
