@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import count
@@ -15,6 +15,7 @@ from torch import Tensor
 from snugfit._torch import settings
 from snugfit._torch.dispatch import FakeTensor, FakeTensorMode, OpOverload
 from snugfit._torch.kernels import is_cudnn_enabled, is_deterministic, is_onednn_enabled
+from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import storage_key, storage_of, suggest_memory_format
 from snugfit.backends import backend_for
 from snugfit.capture import cuda_emulation, estimates, families
@@ -317,12 +318,7 @@ def _fake_mode() -> FakeTensorMode:
     return mode
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet() -> AbstractContextManager[None]:
     """Silences the traceback that fake tensors log for every op that they cannot do."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
+    return temporarily(logger, "disabled", True)

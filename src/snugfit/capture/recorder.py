@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from snugfit._torch import autograd, profiling, settings
 from snugfit._torch.dispatch import OpOverload, no_autocast, no_torch_function
 from snugfit._torch.modes import ThreadMode
+from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import (
     base_of,
     key_of,
@@ -185,13 +186,8 @@ class Recorder(ThreadMode):
             if is_ordinary(tensor):
                 self._tape.track(tensor)
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        was_busy, self._busy = self._busy, True
-        try:
-            yield
-        finally:
-            self._busy = was_busy
+    def _working(self) -> AbstractContextManager[None]:
+        return temporarily(self, "_busy", True)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None

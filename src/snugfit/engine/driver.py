@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import zip_longest
@@ -13,6 +13,7 @@ from torch import OutOfMemoryError
 from snugfit import system
 from snugfit._torch import settings
 from snugfit._torch.engine_proxy import Wrapper
+from snugfit._torch.patches import temporarily
 from snugfit.capture import interrupts
 from snugfit.capture.dataflow import TiledProgram
 from snugfit.capture.program import ExtraMemory, PlanRequest, Program
@@ -99,14 +100,9 @@ class Driver:
         self.sharing, self.costs.times_tiles = sharing, False
         self._op_runner = op_runner(self.machine, self.costs, self.tracker, self.page_store)
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
+    def alone(self) -> AbstractContextManager[None]:
         """Plans without the other ranks, for work on weights that not every rank may do."""
-        was_alone, self._is_alone = self._is_alone, True
-        try:
-            yield
-        finally:
-            self._is_alone = was_alone
+        return temporarily(self, "_is_alone", True)
 
     @property
     def _shares(self) -> bool:
