@@ -124,6 +124,7 @@ def test_the_portable_paths(monkeypatch):
     same_when_fitted(trained, "6MiB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreach", [False, True])
 def test_a_layer_larger_than_the_budget_is_tiled(foreach):
     def program(fit):

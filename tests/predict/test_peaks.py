@@ -92,9 +92,9 @@ def test_an_optimizers_state_and_temporaries_count(optimizer):
 @pytest.mark.parametrize(
     ("job", "share", "methods"),
     [
-        ("resnet", 0.8, ["offload", "recompute"]),
+        pytest.param("resnet", 0.8, ["offload", "recompute"], marks=pytest.mark.slow),
         ("mobilenet", 0.5, ["recompute"]),
-        ("mobilenet", 0.2, None),
+        pytest.param("mobilenet", 0.2, None, marks=pytest.mark.slow),
         ("gpt2", 0.6, ["offload", "recompute"]),
         ("llama", 0.45, None),
     ],

@@ -253,6 +253,7 @@ def test_the_next_step_runs_once_the_disk_works_again(call, code):
     assert survives(fault, budget="3MiB", methods="offload").bytes_offloaded
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_killed_job_leaves_no_file_and_does_not_disturb_another(tmp_path):
     code = """if True:

@@ -135,6 +135,7 @@ def convolutions():
     return nn.Sequential(nn.Conv2d(1, 16, 1), *layers, nn.AdaptiveAvgPool2d(1))
 
 
+@pytest.mark.slow
 def test_no_measured_times_make_a_tiled_plan_fill_more_than_predicted(seconds_of, monkeypatch):
     def tempting(flow, room, *args, real=tiler.tile_within):
         """Estimates leave most of the room free, and times make it seem worth a lot."""
@@ -156,6 +157,7 @@ def test_no_measured_times_make_a_tiled_plan_fill_more_than_predicted(seconds_of
     assert max(report.planned_peak for report in reports) <= predicted
 
 
+@pytest.mark.slow
 def test_a_tiled_plan_writes_less_once_its_kernels_have_turned_out_fast(seconds_of):
     seconds_of(lambda name, share: share * 1e-4)
     reports = []
