@@ -27,7 +27,7 @@ def onednn_memory_format(source: Tensor, weight: Tensor) -> Any:
 
 def current_stream_id(index: int) -> tuple[int, int, int]:
     """Identifies a card's current stream, without the cost of making a `torch.cuda.Stream`."""
-    return _C._cuda_getCurrentStream(index)  # type: ignore[return-value]
+    return _C._cuda_getCurrentStream(index)
 
 
 def select_stream(stream: torch.Stream) -> None:
