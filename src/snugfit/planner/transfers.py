@@ -126,18 +126,21 @@ def _prefetches(problem: Problem, schedule: Schedule, used: NDArray[np.int64]) -
 
 
 def _grouped(transfers: list[_Transfer], may_delay: bool) -> list[_Transfer]:
-    """Merges small transfers, given by start. A store can wait for others; a load cannot."""
+    """Merges small transfers, given by start. A store can wait for others until it is due; a load
+    only for half of its lead, and not past the start of another load."""
     result: list[_Transfer] = []
     open_groups: dict[str, _Transfer] = {}
+    latest = 0  # at which the last transfer may start
     for transfer in transfers:
         tier = transfer.tier
         latency_bytes = tier.latency and tier.latency * tier.write_rate
         if transfer.nbytes < _SMALL * latency_bytes:
             group = open_groups.get(tier.name)
+            waits = min(latest, group.due) if group and group is result[-1] else 0
             if (
                 group
                 and group.nbytes < _FULL * latency_bytes
-                and transfer.start <= (group.due if may_delay else group.start)
+                and transfer.start <= (group.due if may_delay else max(group.start, waits))
             ):
                 group.buffers += transfer.buffers
                 group.nbytes += transfer.nbytes
@@ -145,4 +148,5 @@ def _grouped(transfers: list[_Transfer], may_delay: bool) -> list[_Transfer]:
                 continue
             open_groups[tier.name] = transfer
         result.append(transfer)
+        latest = (transfer.start + transfer.due) // 2
     return result
