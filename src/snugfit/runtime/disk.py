@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from ctypes import memmove
+from ctypes import PYFUNCTYPE, c_size_t, c_void_p, cast, memmove
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -21,14 +21,20 @@ from snugfit.runtime.ranks import ranks_on_this_machine
 from snugfit.runtime.spill_file import SpillFile
 from snugfit.runtime.staging import Pending, Staging, Throughput, Workers
 from snugfit.runtime.transfers import LONGEST_CALL, Pairs, as_bytes, memory_at
-from snugfit.units import GiB, MiB, format_bytes
+from snugfit.units import GiB, KiB, MiB, format_bytes
 
 _LATENCY = 3e-4
 _DRAG_ON_CPU = 0.15 / GiB  # measured on a virtual machine, where I/O takes from the same cores
 _WEAR = 0.02 / GiB  # so that recomputing wins when the times are close
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SMALL = 256 * KiB  # a piece that is quicker to copy than to read with a call of its own
 
-Job = list[tuple[UntypedStorage, list[Piece]]]
+Job = list[tuple[UntypedStorage, Piece]]
+
+# To let go of the GIL and take it back would hold the main thread up for longer.
+_memmove_holding_gil = PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(
+    cast(memmove, c_void_p).value
+)
 
 
 def typical_disk() -> Tier:
@@ -59,6 +65,13 @@ class _Direction(NamedTuple):
             if self.writing:
                 self.file.write(blocks, piece.place + done)
 
+    def read_together(self, run: Job, staging: Staging) -> None:
+        first = run[0][1].place // BLOCK * BLOCK
+        end = max(piece.place + piece.nbytes for _, piece in run)
+        self.file.read(staging.memory[: whole_blocks(end - first)], first)
+        for storage, (start, place, nbytes) in run:
+            self._stage(storage, Piece(start, place - first, nbytes), staging)
+
     def _stage(self, storage: UntypedStorage, piece: Piece, staging: Staging) -> None:
         """Copies between a part of `storage` and its place in the staging buffer."""
         start, place, nbytes = piece
@@ -66,9 +79,23 @@ class _Direction(NamedTuple):
             staged = staging.tensor[place : place + nbytes]
             part = as_bytes(storage)[start : start + nbytes]
             staging.transfer(*((staged, part) if self.writing else (part, staged)), self.after)
-        else:  # torch's own copy would start a second pool of threads
+        else:
             ours, theirs = staging.address + place, storage.data_ptr() + start
-            memmove(*((ours, theirs) if self.writing else (theirs, ours)), nbytes)
+            copy = _memmove_holding_gil if nbytes <= _SMALL else memmove
+            # torch's own copy would start a second pool of threads.
+            copy(*((ours, theirs) if self.writing else (theirs, ours)), nbytes)
+
+
+def _take_run(job: Job, room: int) -> Job:
+    """Pops the first piece, and its small neighbours in the file as far as they fit in `room`."""
+    run = [job.pop()]
+    first, end = run[0][1].place // BLOCK * BLOCK, run[0][1].place + run[0][1].nbytes
+    while job and max(run[0][1].nbytes, (piece := job[-1][1]).nbytes) <= _SMALL:
+        if piece.place >= whole_blocks(end) + BLOCK or piece.place + piece.nbytes > first + room:
+            break
+        end = max(end, piece.place + piece.nbytes)
+        run.append(job.pop())
+    return run
 
 
 class Disk:
@@ -156,18 +183,21 @@ class Disk:
         direction = _Direction(
             self._opened(), writing, self._streams.mark() if self._streams else None
         )
-        job = [(storage, copy.pieces) for storage, copy in pairs]
+        job = [(storage, piece) for storage, copy in pairs for piece in copy.pieces]
         return self._workers[writing].start(partial(self._move, direction, job))
 
     def _move(self, direction: _Direction, job: Job, staging: Staging) -> None:
-        log, began, nbytes = self.log, staging.clock(), 0
+        log, began, nbytes = self.log, staging.clock(), sum(piece.nbytes for _, piece in job)
+        job.sort(key=lambda pair: -pair[1].place)
         start = log and log.now()
         try:
             while job:  # emptied as it goes, since the thread holds on to its last arguments
-                storage, pieces = job.pop()
-                for piece in cut(pieces, LONGEST_CALL):
-                    direction.move(storage, piece, staging)
-                    nbytes += piece.nbytes
+                run = _take_run(job, 0 if direction.writing else len(staging.memory))
+                if len(run) > 1:
+                    direction.read_together(run, staging)
+                    continue
+                for piece in cut([run[0][1]], LONGEST_CALL):
+                    direction.move(run[0][0], piece, staging)
                     if direction.writing:
                         self._written = max(self._written, piece.place + piece.nbytes)
         except OSError as error:
