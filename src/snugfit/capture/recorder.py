@@ -203,7 +203,6 @@ class Recorder(ThreadMode):
                 return op(*args, **kwargs)  # the warm step sees it next
             self._warm.deoptimize(f"it calls {op.name()}")
         if operator and operator.treatment is Treatment.COMPOSITE:
-            self._obstruct("it runs in inference mode")
             with self:
                 return decompose(op, args, kwargs)
         was_busy, self._busy = self._busy, True

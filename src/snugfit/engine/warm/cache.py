@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import le
 
+from snugfit import system
 from snugfit.capture.signature import Signature
 from snugfit.engine.driver import Driver
 from snugfit.engine.plan_log import described
@@ -46,7 +47,9 @@ class TraceCache:
             return None
         self._kinds.move_to_end(signature.kind)
         found = [trace for trace in kind.traces if self._serves(trace, signature.sizes, memory)]
-        if made := self._traced(kind, signature.sizes, memory, found):
+        if len(kind.recordings) > 1 and (
+            made := self._traced(kind, signature.sizes, memory, found)
+        ):
             found.insert(0, made)
         # torch pads some operands that are not aligned, so a trace may serve only those that are.
         self._alignment = alignment = tuple(size % _ALIGNMENT == 0 for size in signature.sizes)
@@ -89,14 +92,13 @@ class TraceCache:
         driver, recording = self._driver, trace.recording
         if trace.capacity > driver.planning.capacity or not _is_like(recording, sizes, memory):
             return False
-        return tiers_of_pages(driver.tape) == {page.key: page.tier for page in recording.pages}
+        return tiers_of_pages(driver.tape) == recording.tiers
 
+    @system.without_collections()
     def _traced(
         self, kind: _Kind, sizes: tuple[int, ...], memory: Memory, others: list[Trace]
     ) -> Trace | None:
         """Returns a new trace for this call, if the last two recordings give one."""
-        if len(kind.recordings) < 2:
-            return None
         earlier, last = kind.recordings
         if last.structure != earlier.structure:
             return None

@@ -3,63 +3,111 @@
 Generation lengthens its cache of keys and values with each token, and a curriculum its sequences.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
+from operator import ne
 from typing import Any
 
+from snugfit.capture.prediction import Fresh
 from snugfit.capture.tensors import Layout
 from snugfit.engine.warm.recording import Memory, Recording
+from snugfit.graph import Buffer, Kind
 
 _LEAST_STEPS, _MOST_STEPS = 1 / 16, 256.0  # a step is the growth from one recording to the other
-_DEGREE = 3  # bytes are taken to be at most cubic in whatever grows
-_MOST_GROWTH = 1 / 8  # of the capacity, or of what grows in a training step if that is less
+_DEGREE = 3  # bytes whose shape is not known are taken to be at most cubic in whatever grows
 
 
-def with_room_to_grow(earlier: Recording, last: Recording, capacity: int) -> Recording:
-    """Returns the recording as it would be some steps on, or `last` if the two do not grow."""
-    pairs = list(zip(earlier.sizes, last.sizes, strict=True))
-    if earlier.sizes == last.sizes or any(before > now for before, now in pairs):
-        return last
-    if any(len(a) != len(b) for a, b in zip(earlier.graph[:2], last.graph[:2], strict=True)):
-        return last  # the first step, say, has no outputs of an earlier one to leave room for
-    sizes = zip(earlier.graph.buffers, last.graph.buffers, strict=True)
-    held = ((a, b) for a, b in sizes if last.nodes or b.kind.lasting)  # inference saves nothing
-    growing = [(a.nbytes, b.nbytes) for a, b in held if a.nbytes < b.nbytes]
-    now = sum(nbytes for _, nbytes in growing)
-    most = now + _MOST_GROWTH * (min(now, capacity) if last.nodes else capacity)
-    steps = _MOST_STEPS
-    while steps > _LEAST_STEPS and sum(_bytes(*pair, steps) for pair in growing) > most:
-        steps *= 0.8
-    return _extrapolated(earlier, last, steps) if steps > _LEAST_STEPS else last
+class Growth:
+    """How the sizes of a call have grown from one recording to the next."""
+
+    def __init__(self, earlier: Recording, last: Recording) -> None:
+        self._earlier, self._last = earlier, last
+        self._degrees, self._growing = list[int](), list[tuple[int, int, int]]()
+        pairs = zip(earlier.sizes, last.sizes, strict=True)
+        # The first step, say, has no outputs of an earlier one to leave room for.
+        is_alike = [*map(len, earlier.graph[:2])] == [*map(len, last.graph[:2])]
+        self.exists = is_alike and earlier.sizes != last.sizes and all(a <= b for a, b in pairs)
+        if self.exists:
+            self._degrees = _degrees(earlier, last)
+            self._growing = [
+                (a.nbytes, b.nbytes, degree)
+                for a, b, degree in self._buffers()
+                if a.nbytes < b.nbytes and (last.nodes or b.kind.lasting)  # inference saves nothing
+            ]
+
+    def held_bytes(self, steps: float = 0) -> int:
+        """Returns the bytes, some steps on, of what grows and is held throughout the call."""
+        return sum(_bytes(a, b, steps, degree) for a, b, degree in self._growing)
+
+    def within(self, room: float) -> Recording | None:
+        """Returns the recording as it would be once it has grown by `room` bytes."""
+        steps, most = _MOST_STEPS, self.held_bytes() + room
+        while steps > _LEAST_STEPS and self.held_bytes(steps) > most:
+            steps *= 0.9
+        return self._after(steps) if self.exists and steps > _LEAST_STEPS else None
+
+    def _buffers(self) -> Iterator[tuple[Buffer, Buffer, int]]:
+        return zip(
+            self._earlier.graph.buffers, self._last.graph.buffers, self._degrees, strict=True
+        )
+
+    def _after(self, steps: float) -> Recording:
+        earlier, last = self._earlier, self._last
+        ops = zip(earlier.graph.ops, last.graph.ops, strict=True)
+        buffers = (
+            b._replace(nbytes=_bytes(a.nbytes, b.nbytes, steps, n)) for a, b, n in self._buffers()
+        )
+        graph = last.graph._replace(
+            buffers=tuple(buffers),
+            ops=tuple(
+                b._replace(workspace=_bytes(a.workspace, b.workspace, steps)) for a, b in ops
+            ),
+        )
+        externals = zip(earlier.external_bytes, last.external_bytes, strict=True)
+        memory, degree = zip(earlier.memory, last.memory, strict=True), _degree_of_inputs(last)
+        return replace(
+            last,
+            graph=graph,
+            external_bytes=[_bytes(*pair, steps, degree) for pair in externals],
+            sizes=_lengths(earlier.sizes, last.sizes, steps),
+            memory=Memory(*(_bytes(*pair, steps, degree) for pair in memory)),
+            limits=[
+                b.arguments
+                if a.arguments == b.arguments
+                else _lengths(a.arguments, b.arguments, steps)
+                for a, b in zip(earlier.ops, last.ops, strict=True)
+            ],
+        )
 
 
-def _extrapolated(earlier: Recording, last: Recording, steps: float) -> Recording:
-    buffers = zip(earlier.graph.buffers, last.graph.buffers, strict=True)
-    ops = zip(earlier.graph.ops, last.graph.ops, strict=True)
-    graph = last.graph._replace(
-        buffers=tuple(b._replace(nbytes=_bytes(a.nbytes, b.nbytes, steps)) for a, b in buffers),
-        ops=tuple(b._replace(workspace=_bytes(a.workspace, b.workspace, steps)) for a, b in ops),
-    )
-    externals = zip(earlier.external_bytes, last.external_bytes, strict=True)
-    memory = zip(earlier.memory, last.memory, strict=True)
-    return replace(
-        last,
-        graph=graph,
-        external_bytes=[_bytes(*pair, steps) for pair in externals],
-        sizes=_lengths(earlier.sizes, last.sizes, steps),
-        memory=Memory(*(_bytes(*pair, steps) for pair in memory)),
-        limits=[
-            _lengths(a.arguments, b.arguments, steps)
-            for a, b in zip(earlier.ops, last.ops, strict=True)
-        ],
-    )
+def _degree_of_inputs(recording: Recording) -> int:
+    """Their bytes are checked before a call, so a low guess costs only the use of the trace."""
+    return _DEGREE if recording.nodes else 1
 
 
-def _bytes(before: int, now: int, steps: float) -> int:
+def _degrees(earlier: Recording, last: Recording) -> list[int]:
+    """Returns, for each buffer, the power of the length with which its bytes grow."""
+    buffers, of_inputs = last.graph.buffers, _degree_of_inputs(last)
+    degrees = [of_inputs if buffer.kind is Kind.INPUT else _DEGREE for buffer in buffers]
+    for a, b in zip(earlier.ops, last.ops, strict=True):
+        if a.kernel and b.kernel:
+            results = a.kernel.prediction.results, b.kernel.prediction.results
+            for buffer, before, now in zip(b.results, *results, strict=False):
+                if isinstance(before, Fresh) and isinstance(now, Fresh):
+                    degrees[buffer] = sum(map(ne, before.layout.shape, now.layout.shape)) or _DEGREE
+    for op in last.graph.ops:
+        for buffer in op.writes:
+            if (old := buffers[buffer].overwrites) is not None:
+                degrees[buffer] = degrees[old]
+    return degrees
+
+
+def _bytes(before: int, now: int, steps: float, degree: int = _DEGREE) -> int:
     if now <= before:
         return now
-    root, earlier_root = now ** (1 / _DEGREE), before ** (1 / _DEGREE)
-    return ceil(float(root + steps * (root - earlier_root)) ** _DEGREE)
+    root, earlier_root = now ** (1 / degree), before ** (1 / degree)
+    return ceil(float(root + steps * (root - earlier_root)) ** degree)
 
 
 def _lengths(before: Any, now: Any, steps: float) -> Any:

@@ -2,20 +2,25 @@
 
 from dataclasses import replace
 from functools import partial
+from math import sqrt
 
 from snugfit._torch import settings
 from snugfit.engine.choice import bookkeeping, room_beside
 from snugfit.engine.driver import Driver
 from snugfit.engine.warm import extension
-from snugfit.engine.warm.growth import with_room_to_grow
+from snugfit.engine.warm.growth import Growth
 from snugfit.engine.warm.recording import Recording, pages_of, tiers_of_pages
-from snugfit.engine.warm.residency import steady_plan
+from snugfit.engine.warm.residency import room_for_loads, steady_plan
 from snugfit.engine.warm.trace import Trace, compiled
 from snugfit.graph import Graph
 from snugfit.graph.lifetimes import plain_peak, without_spare_outputs
 from snugfit.planner import Plan
+from snugfit.units import GiB
 
 _RECORDING_SECONDS = 300e-6  # that a trace saves for each op
+_RETRACING = 2  # recordings that a new trace costs
+_MOST_GROWTH = 1 / 8  # of the capacity, or of what grows in a training step if that is less
+_NEGLIGIBLE = 1 / 16  # of the time to record a call
 _MOST_SLOWDOWN = 1.25  # of the recorded plan, whose estimate is from fewer measurements
 
 
@@ -28,8 +33,26 @@ class TracePlanner:
         earlier, last = self._measured(earlier), self._measured(last)
         if earlier.sizes > last.sizes:
             return [earlier, last]
-        grown = with_room_to_grow(earlier, last, self._planning.capacity)
-        return [last] if grown is last else [grown, last]
+        growth = Growth(earlier, last)
+        grown = map(growth.within, self._rooms_to_grow(last, growth)) if growth.exists else ()
+        return [*filter(None, grown), last]
+
+    def _rooms_to_grow(self, last: Recording, growth: Growth) -> list[float]:
+        """Returns the bytes that a plan could leave for later calls, the best first."""
+        capacity, held = self._planning.capacity, growth.held_bytes()
+        if not last.pages:
+            return [_MOST_GROWTH * (min(held, capacity) if last.nodes else capacity)]
+        # Each call loads the pages that this room displaces, and a new trace is due once it is
+        # full. The sum of these costs is least where they are equal.
+        retracing = _RETRACING * _RECORDING_SECONDS * len(last.ops)
+        best = sqrt(retracing * self._read_rate(last) * (growth.held_bytes(1) - held))
+        room = min(best, capacity - last.peak_without_pages - room_for_loads(last, capacity))
+        return [room, room / 4]
+
+    def _read_rate(self, recording: Recording) -> float:
+        """Returns the rate of the slowest tier that has pages."""
+        tiers, used = self._driver.costs.device(0).tiers, set(recording.tiers.values())
+        return min((tier.read_rate for tier in tiers if tier.name in used), default=GiB)
 
     def trace(self, options: list[Recording]) -> Trace | str:
         """Returns the trace of the first option that has a good plan, or else why none has."""
@@ -46,6 +69,11 @@ class TracePlanner:
             ):
                 why = "its ops run much faster in another order"
             elif plan:
+                if option.pages and plan.is_plain:
+                    # A smaller call loses only the time to load the pages that it has room to keep.
+                    lost = options[-1].peak_without_pages / self._read_rate(recording)
+                    if lost < _NEGLIGIBLE * saved:
+                        recording = replace(recording, least_sizes=())
                 can_refuse = self._driver.machine.allocator.can_refuse
                 native = compiled(extension.load(), recording, plan, can_refuse)
                 plain = plain_peak(without_spare_outputs(recording.graph))

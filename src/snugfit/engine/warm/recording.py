@@ -22,9 +22,11 @@ from snugfit.capture.tape import SMALL, Tape
 from snugfit.capture.tensors import Layout
 from snugfit.capture.values import Ref, Value
 from snugfit.graph import Buffer, Graph, Kind, Phase, Site
+from snugfit.graph.lifetimes import plain_peak
 from snugfit.planner import Plan
 
 NONE = -1
+DROPOUT = "dropout_p"  # the argument of an attention kernel, which draws nothing if it is zero
 _ELSEWHERE = -2  # an autograd node that the call has not made
 _LEAST_SHARE = 0.7  # of each size of a recording's inputs
 
@@ -94,6 +96,15 @@ class Recording:
     memory: Memory
     plan: Plan  # that it has run by, with its ops in any order
     limits: list[tuple[Any, ...]] | None = None  # the largest `arguments`, if not those recorded
+
+    @cached_property
+    def tiers(self) -> dict[int, str | None]:
+        return {page.key: page.tier for page in self.pages}
+
+    @cached_property
+    def peak_without_pages(self) -> int:
+        buffers = (b._replace(nbytes=0) if b.kind is Kind.PAGED else b for b in self.graph.buffers)
+        return plain_peak(self.graph._replace(buffers=tuple(buffers)))
 
     @cached_property
     def structure(self) -> int:
@@ -220,7 +231,10 @@ class Transcriber:
         if not kernel:
             return op
         sequence = kernel.sequence - self._first_sequence
-        facts = kernel.settings, kernel.site, sequence, kernel.generator
+        named = zip(schema, given, strict=True)
+        rates = [a.default_value if it is ... else it for a, it in named if a.name == DROPOUT]
+        generator = None if rates == [0] and logged.op.namespace == "aten" else kernel.generator
+        facts = kernel.settings, kernel.site, sequence, generator
         return op._replace(
             results=tuple(self._buffers[it] if it else NONE for it in kernel.results),
             planned=self._planned[kernel],

@@ -31,6 +31,12 @@ def steady_plan(
     return recording, plan
 
 
+def room_for_loads(recording: Recording, capacity: int) -> float:
+    """Returns the bytes that have to be left for the pages that come and go."""
+    sizes = (recording.graph.buffers[page.buffer].nbytes for page in recording.pages)
+    return max(*sizes, _FOR_PREFETCHING * capacity)
+
+
 def _uncopied(recording: Recording) -> set[int]:
     return {page.buffer for page in recording.pages if not page.tier}
 
@@ -41,8 +47,7 @@ def _first_choice(recording: Recording, capacity: int) -> set[int]:
     pages = {page.buffer for page in recording.pages}
     lasting = (it.nbytes for it in graph.buffers if it.kind.lasting and it.kind is not Kind.PAGED)
     reserved = (it.nbytes for it in graph.buffers if it.kind is Kind.RESERVE)
-    largest = max((graph.buffers[page].nbytes for page in pages), default=0)
-    room = capacity - sum(lasting) - sum(reserved) - max(largest, _FOR_PREFETCHING * capacity)
+    room = capacity - sum(lasting) - sum(reserved) - room_for_loads(recording, capacity)
     room -= sum(graph.buffers[page].nbytes for page in chosen)
     for buffer in (buffer for op in reversed(graph.ops) for buffer in op.reads):
         if buffer in pages and buffer not in chosen and graph.buffers[buffer].nbytes <= room:

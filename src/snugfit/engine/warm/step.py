@@ -24,9 +24,12 @@ from snugfit.capture.tensors import Layout, bytes_by_storage, tensors_in
 from snugfit.capture.values import Value
 from snugfit.engine.driver import Driver
 from snugfit.engine.warm import extension
+from snugfit.engine.warm.recording import RecordedOp
 from snugfit.engine.warm.trace import Trace
-from snugfit.graph import Free, Kind, Load, Store, Wait
+from snugfit.graph import Kind, Load, Store, Wait
 from snugfit.runtime.executor import Executor
+
+_TREATMENTS = {Treatment.METADATA: 1, Treatment.COMPOSITE: 2}  # as native/warm.cpp numbers them
 
 
 class Owner(Protocol):
@@ -83,16 +86,17 @@ class WarmStep:
     def _add_pages(self) -> None:
         """Leaves those in memory that the plan starts with. Mostly, the last call has done that."""
         slots, pages = self._driver.tape.slots, self.trace.recording.pages
+        self.cells |= {page.buffer: slots[page.key].value for page in pages}
+        self.native.add_pages([page[:2] for page in pages])
         for page in pages:
-            self.cells[page.buffer] = value = slots[page.key].value
-            self.native.add_page(page.buffer, page.key)
             if not page.is_resident:
-                value.storage = None
+                self.cells[page.buffer].storage = None
         for buffer in (page.buffer for page in pages if page.is_resident):
             if (value := self.cells[buffer]).storage is None:
-                with settings.bare():
-                    value.storage = self._driver.page_store.read_part(value, 0, value.nbytes)
+                value.storage = self._driver.page_store.read_part(value, 0, value.nbytes)
             self.native.put(buffer, key_of(value.storage))
+            if value.copy and buffer in self.trace.moved_pages:  # so that the C++ can free it
+                value.storage = None
 
     @staticmethod
     def _unexpected(op: int) -> None:
@@ -200,6 +204,9 @@ class WarmStep:
         self.is_following = False
         self.native.stop()
         self.executor.stop()
+        for buffer in self.trace.moved_pages:
+            if (data := self.native.take(buffer)) is not None:
+                self.cells[buffer].storage = storage_of(data)
         stats = self._driver.tracker.stats
         stats.ops_recomputed += self.native.replays
         stats.bytes_offloaded += self.executor.bytes_stored
@@ -216,13 +223,13 @@ class WarmStep:
         if self.is_following:
             self._owner.leave_trace(why, node, gradients)
 
-    def is_view(self, name: str, overload: str) -> bool:
+    def treatment_of(self, name: str, overload: str) -> int:
         namespace, _, packet = name.partition("::")
         op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-        return describe(op, self._driver.tape.device.type).treatment is Treatment.METADATA
+        return _TREATMENTS.get(describe(op, self._driver.tape.device.type).treatment, 0)
 
     def transfer(self, at: int) -> None:
-        """Carries out a step of the plan that concerns a slower tier, or frees a page."""
+        """Carries out a step of the plan that concerns a slower tier."""
         step, native, cells = self.trace.plan.steps[at], self.native, self.cells
         with no_torch_function():  # the C++ has turned modes and autocast off
             if isinstance(step, Store | Load):
@@ -235,31 +242,30 @@ class WarmStep:
             self.executor.execute(at)
             for buffer in self._moving.pop(step.transfer) if isinstance(step, Wait) else ():
                 native.put(buffer, key_of((cell := cells[buffer]).storage))  # type: ignore[arg-type]
-                if cell.kind is not Kind.PAGED:
-                    cell.storage = None
-            if isinstance(step, Free):
-                native.put(step.buffer, 0)
+                cell.storage = None
 
     def run(self, index: int, is_replay: bool) -> None:
         """Has the C++ run an op under the settings, random state and limit that it needs."""
-        op, run = self.trace.recording.ops[index], self.native.run_pending
-        kernel, workspaces = op.kernel, self._driver.workspaces
-        assert kernel
-        is_limited = self._driver.machine.allocator.can_refuse
-        limited: Any = _Run(kernel.prediction, is_replay)
+        op, is_limited = self.trace.recording.ops[index], self._driver.machine.allocator.can_refuse
+        assert op.kernel
+        if not (is_replay or is_limited):
+            return self._draw(index, op, is_replay)
+        limited: Any = _Run(op.kernel.prediction, is_replay)
         with (
-            settings.applied(kernel.settings) if is_replay else nullcontext(),
-            workspaces.applied(limited) if is_limited else nullcontext(),
+            settings.applied(op.kernel.settings) if is_replay else nullcontext(),
+            self._driver.workspaces.applied(limited) if is_limited else nullcontext(),
         ):
-            if not kernel.generator:
-                run(None)
-            elif is_replay:
-                randomness.run_again(op.op, run, kernel.generator, self.draws[index])
-            else:
-                is_repeatable = not op.changes or len(op.operands) == 1
-                _, self.draws[index] = randomness.first_run(
-                    op.op, run, kernel.generator, is_repeatable
-                )
+            return self._draw(index, op, is_replay)
+
+    def _draw(self, index: int, op: RecordedOp, is_replay: bool) -> None:
+        run, generator = self.native.run_pending, op.kernel and op.kernel.generator
+        if not generator:
+            run(None)
+        elif is_replay:
+            randomness.run_again(op.op, run, generator, self.draws[index])
+        else:
+            is_repeatable = not op.changes or len(op.operands) == 1
+            _, self.draws[index] = randomness.first_run(op.op, run, generator, is_repeatable)
 
     def make_room(self, nbytes: int) -> None:
         allocator = self._driver.machine.allocator

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from snugfit._torch import settings
@@ -13,8 +13,8 @@ from snugfit._torch.dispatch import schema_of
 from snugfit.capture import randomness
 from snugfit.capture.operators import leaves, mapped
 from snugfit.capture.tensors import NO_DATA, Layout
-from snugfit.engine.warm.recording import NONE, RecordedOp, Recording
-from snugfit.graph import Free, Kind, Phase, Run
+from snugfit.engine.warm.recording import DROPOUT, NONE, RecordedOp, Recording
+from snugfit.graph import Free, Kind, Load, Phase, Run, Store
 from snugfit.planner import Plan
 
 
@@ -51,6 +51,13 @@ class Trace:
     misses: Counter[Hashable] = field(default_factory=Counter)
     rest: Counter[Hashable] = field(default_factory=Counter)
 
+    @cached_property
+    def moved_pages(self) -> set[int]:
+        """The buffers of the pages whose memory the C++ holds alone while the plan runs."""
+        steps, pages = self.plan.steps, {page.buffer for page in self.recording.pages}
+        moved = (b for step in steps if isinstance(step, Load | Store) for b in step.buffers)
+        return pages & {*moved, *(step.buffer for step in steps if isinstance(step, Free))}
+
 
 def compiled(extension: Any, recording: Recording, plan: Plan, limits_workspace: bool) -> Any:
     """Returns the C++'s form of a trace."""
@@ -63,9 +70,9 @@ def compiled(extension: Any, recording: Recording, plan: Plan, limits_workspace:
             native.add_step(_Action.REPLAY, step.op)
             if reached >= recording.return_op:
                 replayed_later.add(step.op)
-        elif not isinstance(step, Free) or graph.buffers[step.buffer].kind is Kind.PAGED:
+        elif not isinstance(step, Free):
             native.add_step(_Action.TRANSFER, at)
-        elif graph.buffers[step.buffer].kind is Kind.ACTIVATION:
+        elif graph.buffers[step.buffer].kind in (Kind.ACTIVATION, Kind.PAGED):
             native.add_step(_Action.FREE, step.buffer)
     logged_as = [NONE] * sum(op.phase is Phase.FORWARD for op in graph.ops)
     for index, op in enumerate(recording.ops):
@@ -135,6 +142,7 @@ def _matching(op: Any, is_exact: bool) -> list[_Match]:
             return _Match.AT_MOST
         is_number = str(argument.type) in ("number", "float", "Optional[number]", "Optional[float]")
         is_free = is_number and op.namespace == "aten" and schema_of(op).name not in _COUNTING
+        is_free &= argument.name != DROPOUT
         return _Match.ANY if is_free else _Match.EQUAL
 
     return list(map(match, schema_of(op).arguments))

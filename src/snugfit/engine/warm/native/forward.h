@@ -30,9 +30,15 @@ class Forward : public Executor {
     if (traced.planned != NONE && !advance(traced.planned)) return "a tensor was changed in place";
     strayed_ = "an op has failed";
     make_room(traced);
-    Stack arguments = torch::jit::pop(stack, count);
-    run_first(traced, std::move(logged), std::move(arguments), keys, stack);
+    if (stack.size() == count) return run_first(traced, logged, keys, stack), "";
+    Stack own = torch::jit::pop(stack, count);
+    run_first(traced, logged, keys, own);
+    std::ranges::move(own, std::back_inserter(stack));
     return {};
+  }
+
+  bool expects(const c10::OperatorHandle& op) const {
+    return log.size() < trace->ops.size() && trace->ops[log.size()].op == op;
   }
 
   bool lacks_save() const {
@@ -72,7 +78,7 @@ class Forward : public Executor {
     StorageImpl* key = storage_of(t);
     if (operand.buffer != NONE || is_placeholder(key)) return false;
     if (!operand.is_logged) return true;
-    auto [found, is_new] = external_at_.try_emplace(key, externals.size());
+    auto [found, is_new] = external_at_.emplace(key, externals.size());
     if (is_new) externals.push_back({t.storage(), t.unsafeGetTensorImpl()->version_counter()});
     External& external = externals[logged.external = found->second];
     if (operand.external == NONE) return true;
@@ -90,20 +96,23 @@ class Forward : public Executor {
     return true;
   }
 
-  void run_first(const TracedOp& traced, LoggedOp logged, Stack arguments, DispatchKeySet keys,
-                 Stack& returns) {
+  // Replaces the arguments by the op's results.
+  void run_first(const TracedOp& traced, LoggedOp& logged, DispatchKeySet keys, Stack& arguments) {
     c10::SmallVector<std::pair<Tensor, Tensor>, 2> substitutes;
     c10::SmallVector<StorageImpl*, 4> taken;
     size_t at = 0;
     logged.arguments = with_operands(arguments, [&](const Tensor&) { return dummy(); });
-    arguments = with_operands(std::move(arguments), [&](const Tensor& t) {
-      const LoggedOperand& operand = logged.operands[at++];
-      if (!is_placeholder(storage_of(t))) return taken.push_back(storage_of(t)), t;
-      Tensor real = operand.buffer == NONE ? shape_only(operand.layout, t.device())
-                                           : operand.layout.on(buffers[operand.buffer].storage);
-      taken.push_back(storage_of(real));
-      return substitutes.emplace_back(std::move(real), t).first;
-    });
+    auto take = [&](const Tensor& t) { taken.push_back(storage_of(t)); };
+    for_operands(arguments, take);
+    if (std::ranges::any_of(taken, is_placeholder)) {
+      arguments = with_operands(std::move(arguments), [&](const Tensor& t) {
+        const LoggedOperand& operand = logged.operands[at++];
+        if (!is_placeholder(storage_of(t))) return t;
+        Tensor real = operand.buffer == NONE ? shape_only(operand.layout, t.device())
+                                             : operand.layout.on(buffers[operand.buffer].storage);
+        return take(real), substitutes.emplace_back(std::move(real), t).first;
+      });
+    }
     c10::SmallVector<Storage, 2> snapshots;
     for (const Change& change : traced.changes) {
       int external = logged.operands[change.operand].external;
@@ -121,7 +130,6 @@ class Forward : public Executor {
       keep(traced, logged, item, taken);
     });
     log.push_back(std::move(logged));
-    std::ranges::move(arguments, std::back_inserter(returns));
   }
 
   template <class Storages>
@@ -180,7 +188,7 @@ class Forward : public Executor {
   const c10::Stream stream_ = current_stream();
   std::vector<bool> is_bound_ =
       std::vector<bool>(trace->external_bytes.size());  // by external of the trace
-  std::unordered_map<StorageImpl*, int> external_at_;
+  ska::flat_hash_map<StorageImpl*, int> external_at_;
 };
 
 }  // namespace snugfit

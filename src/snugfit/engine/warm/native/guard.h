@@ -24,6 +24,10 @@ inline uint64_t hashed(const uint8_t* data, size_t nbytes) {
       lanes[lane] = mixed(lanes[lane], word);
     }
   uint64_t total = nbytes;
+  for (; at + WORD <= nbytes; at += WORD) {
+    std::memcpy(&word, data + at, WORD);
+    total = mixed(total, word);
+  }
   for (; at < nbytes; ++at) total = mixed(total, data[at]);
   for (uint64_t lane : lanes) total = mixed(total, lane);
   return total;
@@ -59,7 +63,10 @@ class Guard {
   int64_t copy_bytes() const { return is_scattered ? layout.nbytes() : layout.stop() - origin(); }
 
   void take_copy() {
-    copy = (is_scattered ? layout : Layout(origin(), layout.stop())).on(storage).clone();
+    if (is_scattered)
+      copy = layout.on(storage).clone();
+    else
+      copy = bytes_of(cloned(storage, origin(), layout.stop()));
   }
 
   Tensor in_copy(Layout view) const {

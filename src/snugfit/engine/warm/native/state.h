@@ -5,6 +5,7 @@
 // is logged to replay any op, and to hand the step over to the recorder at any point.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/node.h>
 
 #include <deque>
@@ -78,14 +79,14 @@ inline std::vector<Tensor> live_tensors(const Slot& slot) {
 
 class State {
  public:
-  using Keys = std::unordered_set<StorageImpl*>;
+  using Keys = ska::flat_hash_set<StorageImpl*>;
 
   State(std::shared_ptr<const Trace> traced, std::shared_ptr<Host> host, c10::Device device)
       : trace(std::move(traced)),
         host(std::move(host)),
         device(device),
         buffers(trace->buffer_bytes.size()) {
-    log.reserve(trace->ops.size()), slot_at_.reserve(buffers.size());
+    log.reserve(trace->ops.size()), slots.reserve(buffers.size()), slot_at_.reserve(buffers.size());
   }
 
   const std::shared_ptr<const Trace> trace;
@@ -94,7 +95,7 @@ class State {
   Phase phase = Phase::FORWARD;
   Keys weights, inputs, shared;
   std::vector<Buffer> buffers;
-  std::deque<Slot> slots;
+  std::vector<Slot> slots;
   std::deque<External> externals;
   std::deque<Guard> guards;
   std::vector<LoggedOp> log;
@@ -150,7 +151,7 @@ class State {
     return slot.seen._unsafe_get_target() == storage.unsafeGetStorageImpl();
   }
 
-  std::unordered_map<StorageImpl*, int> slot_at_;
+  ska::flat_hash_map<StorageImpl*, int> slot_at_;
 };
 
 }  // namespace snugfit

@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/stack.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace snugfit {
@@ -56,7 +57,18 @@ struct Layout {
 
 inline StorageImpl* storage_of(const Tensor& t) { return t.storage().unsafeGetStorageImpl(); }
 inline Tensor bytes_of(const Storage& storage) { return Layout(0, storage.nbytes()).on(storage); }
-inline Storage cloned(const Storage& storage) { return bytes_of(storage).clone().storage(); }
+
+// Returns a copy of a range of bytes. For a small one on the host, an op would cost far more.
+inline Storage cloned(const Storage& storage, int64_t start, int64_t stop) {
+  if (!storage.device().is_cpu() || stop - start > 64 << 10)
+    return Layout(start, stop).on(storage).clone().storage();
+  Storage copy(Storage::use_byte_size_t(), stop - start, c10::GetCPUAllocator(), true);
+  auto* first = static_cast<const char*>(storage.data()) + start;
+  std::copy_n(first, stop - start, static_cast<char*>(copy.mutable_data()));
+  return copy;
+}
+
+inline Storage cloned(const Storage& storage) { return cloned(storage, 0, storage.nbytes()); }
 
 // Returns a storage with a size and no memory. C++ that asks for its address gets `complaint`.
 inline Storage placeholder(size_t nbytes, c10::Device device, const std::string* complaint) {

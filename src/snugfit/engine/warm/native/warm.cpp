@@ -74,13 +74,17 @@ struct Interception {
 };
 thread_local Interception current;
 
-bool is_view(const c10::OperatorHandle& op, Step& step) {
-  thread_local std::unordered_map<c10::OperatorHandle, bool> known;
-  if (auto found = known.find(op); found != known.end()) return found->second;
-  bool answer =
-      host_of(step).call<bool>("is_view", op.schema().name(), op.schema().overload_name());
+enum class Treatment { KERNEL, VIEW, COMPOSITE };
+
+Treatment treatment_of(const c10::OperatorHandle& op, Step& step) {
+  if (step.expects(op)) return Treatment::KERNEL;
+  thread_local ska::flat_hash_map<c10::OperatorHandle, Treatment> known[2];
+  auto& table = known[step.device.is_cpu()];
+  if (auto found = table.find(op); found != table.end()) return found->second;
+  auto answer = Treatment(
+      host_of(step).call<int>("treatment_of", op.schema().name(), op.schema().overload_name()));
   // Another library's op may be unloaded, and its handle be given to a new one.
-  return op.schema().name().starts_with("aten::") ? known[op] = answer : answer;
+  return op.schema().name().starts_with("aten::") ? table[op] = answer : answer;
 }
 
 void send_to_modes(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
@@ -101,15 +105,20 @@ void intercept(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack)
     if (Modes::stack_len()) return send_to_modes(op, keys, stack);
     return op.redispatchBoxed(below, stack);
   }
-  std::string why = "another dispatch mode is on";
-  if (Modes::stack_len() <= 1 && is_view(op, *step)) {
+  bool is_alone = Modes::stack_len() <= 1;
+  Treatment treatment = is_alone ? treatment_of(op, *step) : Treatment::KERNEL;
+  // Where autograd is off, as in inference mode, nothing has yet turned it into its parts.
+  if (treatment == Treatment::COMPOSITE)
+    return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+  if (treatment == Treatment::VIEW) {
     Bare bare;
     op.redispatchBoxed(below, stack);
     for_operands(torch::jit::last(*stack, op.schema().returns().size()),
                  [&](const Tensor& t) { step->track(t); });
     return;
   }
-  if (Modes::stack_len() <= 1 && (why = step->follow(op, keys, *stack)).empty()) return;
+  std::string why = is_alone ? step->follow(op, keys, *stack) : "another dispatch mode is on";
+  if (why.empty()) return;
   step->host->deoptimize(why, nullptr, {});
   send_to_modes(op, keys, stack);
 }
@@ -168,6 +177,24 @@ py::object unpack(Step& step, py::handle item) {
   if (!packed.recorded)
     step.host->deoptimize("a saved tensor is read where the plan does not expect it", nullptr, {});
   return host_of(step).unpack(recorded(packed));
+}
+
+// Returns a saved-tensor hook. Autograd calls it too often for pybind11's dispatch.
+template <py::object (*hook)(Step&, py::handle)>
+py::object as_function(std::shared_ptr<Step> step) {
+  using Shared = std::shared_ptr<Step>;
+  auto call = [](PyObject* self, PyObject* argument) -> PyObject* {
+    try {
+      auto& step = *static_cast<Shared*>(PyCapsule_GetPointer(self, nullptr));
+      return hook(*step, argument).release().ptr();
+    } catch (...) {
+      torch::translate_exception_to_python(std::current_exception());
+      return nullptr;
+    }
+  };
+  static PyMethodDef method{"hook", call, METH_O};
+  py::capsule self(new Shared(std::move(step)), [](void* it) { delete static_cast<Shared*>(it); });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
 }
 
 // Building a trace
@@ -282,12 +309,14 @@ void define_step(py::module_& module) {
              step.weights = keys_of(weights), step.inputs = keys_of(inputs),
              step.shared = keys_of(shared);
            })
-      .def("add_page",
-           [](Step& step, int buffer, uintptr_t key) { step.add_page(buffer, storage_at(key)); })
+      .def("add_pages",
+           [](Step& step, const std::vector<std::pair<int, uintptr_t>>& pages) {
+             for (auto [buffer, key] : pages) step.add_page(buffer, storage_at(key));
+           })
       .def("enter", &enter)
       .def_static("leave", &leave)
-      .def("pack", &pack)
-      .def("unpack", &unpack)
+      .def_property_readonly("pack", &as_function<pack>)
+      .def_property_readonly("unpack", &as_function<unpack>)
       .def("owns", [](Step& step, const Tensor& t) { return step.slot_of(t) != NONE; })
       .def("run_pending", &Step::run_pending, Unlocked())
       .def("finish", &Step::finish, Unlocked())
@@ -308,7 +337,7 @@ void define_step(py::module_& module) {
            })
       .def("put",
            [](Step& step, int buffer, uintptr_t key) {
-             step.buffers[buffer].storage = key ? storage_at(key) : Storage();
+             step.buffers[buffer].storage = storage_at(key);
            })
       .def("in_memory", &Step::in_memory)
       .def("lacks_save", &Step::lacks_save)
