@@ -14,14 +14,11 @@ APPLY = "_apply"  # the method that `to` and `cuda` call
 parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 child_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+forward_hook_tables = attrgetter("_forward_hooks", "_forward_pre_hooks")
 
 # The classes of tensors for which optimizers and clipping use their `foreach` kernels.
 FOREACH_TYPES_OF_OPTIMIZERS: list[Any] = optimizer._foreach_supported_types
 FOREACH_TYPES_OF_CLIPPING: list[Any] = _foreach_utils._foreach_supported_types
-
-
-def count_forward_hooks(module: nn.Module) -> tuple[int, int]:
-    return len(module._forward_hooks), len(module._forward_pre_hooks)
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Any], Any]) -> None:

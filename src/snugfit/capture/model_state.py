@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from snugfit._torch.modules import buffer_table, child_table, parameter_table
 
-_OF_TORCH = frozenset(vars(nn.Module())) - {"training"}
+_is_of_torch = (frozenset(vars(nn.Module())) - {"training"}).__contains__
 _CONTAINERS = frozenset((dict, OrderedDict, defaultdict, list))
 SWITCHES = frozenset((bool, int, str, type(None)))  # values that may choose what a model runs
 
@@ -20,11 +20,14 @@ class ModelState:
         self.parameters, self.buffers = weights_of(self.modules)
         self.other_tensors: list[Tensor] = []
         self.containers: list[Any] = []  # a model may keep a tensor in a cache of its own
-        self.switches: list[tuple[int, str, Any]] = []  # each with its module's `id` and its name
+        self.switches: list[Any] = []  # each after its name; every module has `training`
+        self.numbers: list[tuple[int, str, int]] = []  # each with its module's `id` and its name
         for module in self.modules:
-            for name in filterfalse(_OF_TORCH.__contains__, attributes := vars(module)):
-                if (kind := type(item := attributes[name])) in SWITCHES:
-                    self.switches.append((id(module), name, item))
+            for name in filterfalse(_is_of_torch, attributes := vars(module)):
+                if (kind := type(item := attributes[name])) is int:
+                    self.numbers.append((id(module), name, item))
+                elif kind in SWITCHES:
+                    self.switches += name, item
                 elif kind in _CONTAINERS:
                     self.containers.append(item)
                 elif issubclass(kind, Tensor):
@@ -35,7 +38,7 @@ def modules_of(roots: Sequence[nn.Module]) -> list[nn.Module]:
     """Returns each module once, several times faster than `Module.modules`."""
     modules, seen = list(roots), {*map(id, roots), id(None)}
     for module in modules:
-        for child in child_table(module).values():
+        for child in children.values() if (children := child_table(module)) else ():
             if id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)

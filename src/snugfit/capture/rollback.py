@@ -1,5 +1,7 @@
 """The Python state that a failed call may leave pointing at tensors that were never computed."""
 
+from typing import Any
+
 import torch
 
 from snugfit._torch.modules import buffer_table, parameter_table
@@ -9,18 +11,16 @@ from snugfit.capture import randomness
 from snugfit.capture.model_state import ModelState
 from snugfit.capture.tensors import is_ordinary, is_plain
 
+_EMPTY: dict[str, Any] = {}
+
 
 class Rollback:
     def __init__(self, model: ModelState, device: torch.device) -> None:
         self._model, modules = model, model.modules
-        self._live = [
-            *map(vars, modules),
-            *map(buffer_table, modules),
-            *map(parameter_table, modules),
-        ]
-        self._tables = [
-            table.copy() if type(table) is dict else dict(table.items()) for table in self._live
-        ]
+        self._live = [*map(vars, modules)]
+        self._tables = [*map(dict.copy, self._live)]
+        self._live += (tables := [*map(buffer_table, modules), *map(parameter_table, modules)])
+        self._tables += [_copied(table) if table else _EMPTY for table in tables]
         self._caches = [(cache, cache.copy()) for cache in model.containers]
         self.note_data()
         generators = (backend_for(it).generator() for it in {torch.device("cpu"), device})
@@ -36,11 +36,12 @@ class Rollback:
     def counters(self) -> list[tuple[int, str]]:
         """Returns the integer attributes that have changed, each with the `id` of its module."""
         now = dict(zip(map(id, self._model.modules), self._live, strict=False))
-        numbers = (it for it in self._model.switches if type(it[2]) is int)
         return [
             (module, name)
-            for module, name, before in numbers
-            if type(after := now[module].get(name)) is int and after != before
+            for module, name, before in self._model.numbers
+            if (after := now[module].get(name)) is not before
+            and type(after) is int
+            and after != before
         ]
 
     def restore(self) -> None:
@@ -58,6 +59,10 @@ class Rollback:
         for generator, state in self._random_states:
             randomness.set_state(generator, state)
         torch.clear_autocast_cache()
+
+
+def _copied(table: Any) -> dict[str, Any]:
+    return table.copy() if type(table) is dict else dict(table.items())
 
 
 def _has_data(tensor: torch.Tensor) -> bool:

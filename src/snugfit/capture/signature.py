@@ -1,15 +1,21 @@
 """Tells, without running it, whether a call is like an earlier one."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from snugfit._torch.dispatch import no_torch_function
-from snugfit._torch.modules import count_forward_hooks
+from snugfit._torch.modules import forward_hook_tables
 from snugfit.capture.model_state import SWITCHES, ModelState
 from snugfit.capture.tensors import tensors_in
+
+# What is noted of each weight.
+_FACTS: list[Callable[[Any], Any]] = [id, type, methodcaller("numel")]
+_FACTS += map(attrgetter, ("dtype", "requires_grad"))
 
 
 class Signature(NamedTuple):
@@ -21,6 +27,7 @@ class Signature(NamedTuple):
 class CallGuards:
     def __init__(self) -> None:
         self._counters: set[tuple[int, str]] = set()  # attributes that a call itself changes
+        self._last = _Hashed()
 
     def sign(
         self, root: nn.Module, model: ModelState, args: Any, kwargs: Any, device: str
@@ -28,6 +35,7 @@ class CallGuards:
         sizes: list[int] = []
         numbers: list[int] = []
         kind: list[Any] = [id(root), torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
+        kind.append(torch.is_inference_mode_enabled())
         kind.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
         with no_torch_function():
             for argument in (*args, *kwargs.values()):
@@ -37,16 +45,19 @@ class CallGuards:
                 for tensor in tensors_in(argument):
                     kind += (tensor.dtype, tensor.dim(), tensor.requires_grad)
                     sizes += (tensor.numel(),) if tensor.is_nested else tensor.shape
-            for weight in model.parameters:
-                trains = weight.requires_grad
-                kind += (id(weight), type(weight), weight.dtype, weight.numel(), trains)
-                kind.append(trains and weight.grad is None)
+            for fact in _FACTS:
+                kind += map(fact, model.parameters)
+            kind += [weight.grad is None for weight in model.parameters if weight.requires_grad]
         counters = self._counters
         kind += (
-            [it for it in model.switches if it[:2] not in counters] if counters else model.switches
+            [it for it in model.numbers if it[:2] not in counters] if counters else model.numbers
         )
-        kind += map(count_forward_hooks, model.modules)
-        return Signature(_Hashed(kind), tuple(numbers), tuple(sizes))
+        kind += model.switches
+        kind += map(id, model.modules)
+        kind += map(len, chain.from_iterable(map(forward_hook_tables, model.modules)))
+        if (found := tuple(kind)) != self._last:  # the same object is quick to hash and to compare
+            self._last = _Hashed(found)
+        return Signature(self._last, tuple(numbers), tuple(sizes))
 
     def ignore_counters(self, counters: Iterable[tuple[int, str]]) -> None:
         self._counters.update(counters)

@@ -65,11 +65,12 @@ class Pages:
             self._process = os.getpid()
 
     def _mark(self, slot: Slot) -> None:
-        tensors = {id(tensor): tensor for tensor in slot.placeholders()}.values()
-        slot.tensors = []
-        for tensor in tensors:
-            if storage_key(tensor) == key_of(slot.storage):
-                slot.tensors.append(weakref.ref(tensor))
+        refs, key, slot.tensors = slot.tensors, key_of(slot.storage), []
+        for ref in refs if len(refs) < 2 else {id(ref()): ref for ref in refs}.values():
+            if (tensor := ref()) is None:
+                continue
+            if storage_key(tensor) == key:
+                slot.tensors.append(ref)
                 StandIn.unmark(tensor)
                 paged.mark(tensor, self)
             elif paged.owner_of(tensor) is self and not self.tape.page_of(tensor):
