@@ -94,15 +94,18 @@ def loop_seconds(
     context: TilingContext, loop: Loop, found: Estimate, buffers: Sequence[Buffer]
 ) -> float:
     """Returns a loop's seconds, with transfers that overlap all but its first and last tile."""
-    seconds, longest = found.seconds, 0.0
+    seconds, longest, latencies = found.seconds, 0.0, 0.0
     writes = [buffer for sink in loop.sinks for buffer in sink.buffers]
     for tier in context.device.tiers:
-        read = sum(n for buffer, n in found.read.items() if buffers[buffer].tier == tier.name)
-        written = sum(context.size[b] for b in writes if buffers[b].tier == tier.name)
+        loads = [n for buffer, n in found.read.items() if buffers[buffer].tier == tier.name]
+        stores = [context.size[b] for b in writes if buffers[b].tier == tier.name]
+        latencies += tier.latency * (len(loads) + len(stores)) * loop.tiles
+        read, written = sum(loads), sum(stores)
         moving = read / tier.read_rate + written / tier.write_rate
         seconds += (read + written) * tier.drag + moving / loop.tiles
         longest = max(longest, moving)
-    return max(seconds, longest)
+    # On a CPU, starting a transfer holds up both its queue and the cores that compute.
+    return max(seconds, longest) + latencies * (not context.device.asynchronous)
 
 
 def narrowest_reads(context: TilingContext, loops: Iterable[Loop]) -> dict[int, Shape]:
