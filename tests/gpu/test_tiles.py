@@ -35,6 +35,22 @@ def test_random_tiles_are_plain_pytorch(seed, device):
     close_when_tiled(lambda fit: train(fit(unet().to(device)), image(38, device)), seed)
 
 
+def test_tiles_of_whole_samples_keep_their_memory_format(device, monkeypatch):
+    seen, convolve = [], torch.convolution
+
+    def watched(tile, *args):
+        seen.append(tile.shape[2:] == (6, 6) and len(tile) < 96 and tile.is_contiguous())
+        return convolve(tile, *args)
+
+    def program(fit):
+        return train(fit(unet().to(device)), torch.randn(96, 3, 6, 6, device=device))
+
+    monkeypatch.setattr(torch, "convolution", watched)
+    for seed in range(2):
+        close_when_tiled(program, seed)
+    assert any(seen)
+
+
 @pytest.mark.parametrize(
     "tiers",
     [

@@ -10,7 +10,8 @@ from torch import Tensor
 from snugfit._torch import settings
 from snugfit._torch.tensors import storage_key
 from snugfit.capture.kernel import Kernel, describe_site
-from snugfit.graph.access import Access, Tile
+from snugfit.capture.tensors import Layout
+from snugfit.graph.access import Access, Shape, Tile
 from snugfit.graph.exactness import Exactness
 
 # Merges partial results into totals, which may have a wider type. It is told the parts' share of
@@ -111,10 +112,14 @@ class TileKernel(Kernel):
     def adds_up(self) -> bool:
         return self.merge is add_up
 
-    def zeros(self, position: int, shape: tuple[int, ...]) -> Tensor:
-        layout = self.args[position].layout
-        order = _outermost_first(layout.stride)
-        return torch.empty_permuted(shape, order, dtype=layout.dtype, device=layout.device).zero_()
+    def zeros(self, position: int, shape: Shape) -> Tensor:
+        return empty_tile(self.args[position].layout, shape).zero_()
+
+
+def empty_tile(layout: Layout, shape: Shape) -> Tensor:
+    """Returns an empty tensor with the type, the device and the order of axes of a layout."""
+    order = _outermost_first(layout.stride)
+    return torch.empty_permuted(shape, order, dtype=layout.dtype, device=layout.device)
 
 
 def _outermost_first(stride: Sequence[int]) -> list[int]:

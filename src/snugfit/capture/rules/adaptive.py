@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.capture.rules.boxes import localised, rebased, within
+from snugfit.capture.rules.boxes import empty_channels_last, localised, rebased, within
 from snugfit.capture.rules.lowering import Lowering, WholeError
 from snugfit.capture.rules.reductions import keep_pooled
 from snugfit.capture.rules.table import rule
@@ -53,10 +53,8 @@ def adaptive_max_backward(cut: Lowering) -> None:
     lead, kept = _cells(cut, gradient.layout.shape)
 
     def compute(tile: Tile, part: Tensor, indices: Tensor) -> Tensor:
-        order = [0, *range(2, part.dim()), 1] if lead == 2 else list(range(part.dim()))
-        result = torch.empty_permuted(
-            extents(tile.box), order, dtype=part.dtype, device=part.device
-        )
+        shape = extents(tile.box)
+        result = empty_channels_last(part, shape) if lead == 2 else part.new_empty(shape)
         inside, flat = torch.ones_like(indices, dtype=torch.bool), indices
         for size, (start, stop) in zip(layout.shape[: lead - 1 : -1], tile.box[::-1], strict=False):
             inside &= (flat % size >= start) & (flat % size < stop)

@@ -17,6 +17,7 @@ from torch import Tensor
 from snugfit._torch import settings
 from snugfit.backends import backend_for
 from snugfit.capture import cuda_emulation, randomness
+from snugfit.capture.rules.hashed_draws import signed
 from snugfit.capture.rules.lowering import Lowering, WholeError
 from snugfit.capture.values import Value
 
@@ -49,7 +50,7 @@ def reserve(
 
     def draw() -> list[Tensor | None]:
         shared = generator.graphsafe_get_state()
-        start[:] = _signed(shared.initial_seed()), shared.get_offset()
+        start[:] = signed(shared.initial_seed()), shared.get_offset()
         shared.set_offset(start[1] + total)
         state = torch.empty(2, dtype=torch.int64, device=seeds[0].layout.device)
         for element, number in zip(state, start, strict=True):
@@ -99,10 +100,6 @@ def advanced(state: list[Tensor], count: int) -> list[Tensor]:
 
 def _draws(kind: str, queries: int, keys: int) -> int:
     return _FLASH_DRAWS if kind == "flash" else queries * keys
-
-
-def _signed(seed: int) -> int:
-    return (seed + 2**63) % 2**64 - 2**63
 
 
 def _numbers(state: Sequence[Tensor]) -> list[int]:

@@ -102,8 +102,8 @@ class _Convolution:
             blank = _blank(gradient, result.layout.shape)
             if self._taps:
                 pairs = zip(self._axes, tile.boxes[0][2:], tile.box[2:], strict=True)
-                padding = [have[0] - axis.under(made)[0] for axis, have, made in pairs]
-                return gradient_by_taps(self._taps, gradient, part, blank, self._geometry(padding))
+                before = [have[0] - axis.under(made)[0] for axis, have, made in pairs]
+                return gradient_by_taps(self._taps, gradient, part, blank, self._geometry(before))
             part, padding = self._padded(part, image, tile)
             return gradient_of(1, gradient, part, blank, self._geometry(padding))
 

@@ -25,9 +25,9 @@ from snugfit.capture.prediction import Fresh
 from snugfit.capture.rules import bits, hashed_draws
 from snugfit.capture.rules.boxes import within
 from snugfit.capture.rules.lowering import Lowering, WholeError
-from snugfit.capture.rules.making import empty_tile
 from snugfit.capture.rules.random_streams import FUSED, RandomOp, boxes_of, pieces_under
 from snugfit.capture.rules.table import rule, rule_for
+from snugfit.capture.tile_kernel import empty_tile
 from snugfit.capture.values import Value
 from snugfit.graph.access import Box, Span, Tile, extents, overlap, volume
 
@@ -72,7 +72,7 @@ class _Tiles:
     redrawn: bool = False
 
     def __call__(self, tile: Tile, operand: Tensor) -> Tensor:
-        part = empty_tile(self.value.layout, tile.box)
+        part = empty_tile(self.value.layout, extents(tile.box))
         self.fill(part.permute(self.order), tuple(tile.box[axis] for axis in self.order), operand)
         return part
 

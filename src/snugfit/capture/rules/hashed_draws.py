@@ -47,12 +47,13 @@ def _real(method: str, numbers: tuple[float, ...], words: Tensor, dtype: torch.d
 def _words(seed: Tensor, box: Box, shape: Shape) -> Tensor:
     words = seed
     for axis, extent in enumerate(box):
-        step = _signed(prod(shape[axis + 1 :]) * _INCREMENT)
+        step = signed(prod(shape[axis + 1 :]) * _INCREMENT)
         words = torch.add(words[..., None], torch.arange(*extent, device=seed.device), alpha=step)
     for shift, factor in _ROUNDS:
-        words.bitwise_xor_(words >> shift).mul_(_signed(factor))
+        words.bitwise_xor_(words >> shift).mul_(signed(factor))
     return words
 
 
-def _signed(number: int) -> int:
+def signed(number: int) -> int:
+    """Returns the int64 with the same low 64 bits."""
     return (number + 2**63) % 2**64 - 2**63

@@ -1,7 +1,6 @@
 """The builder with which a rule turns one kernel into kernels for tiles, and small whole ones."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,8 +58,7 @@ class Lowering:
         return self._named.get(name, default)
 
     def temporary(self, shape: Sequence[int], dtype: torch.dtype) -> Value:
-        stride = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        layout = Layout(dtype, torch.Size(shape), stride, 0, self.device)
+        layout = Layout.contiguous(shape, dtype, self.device)
         return Value(layout.nbytes, Kind.ACTIVATION, layout, self.kernel.site)
 
     def again(self, **changed: Any) -> Callable[..., Any]:

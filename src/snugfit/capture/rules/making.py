@@ -5,13 +5,8 @@ from torch import Tensor
 
 from snugfit.capture.rules.lowering import Lowering, WholeError
 from snugfit.capture.rules.table import rule
-from snugfit.capture.tensors import Layout
-from snugfit.graph.access import Box, Tile, extents
-
-
-def empty_tile(layout: Layout, box: Box) -> Tensor:
-    order = sorted(range(len(box)), key=lambda axis: -layout.stride[axis])
-    return torch.empty_permuted(extents(box), order, dtype=layout.dtype, device=layout.device)
+from snugfit.capture.tile_kernel import empty_tile
+from snugfit.graph.access import Tile, extents
 
 
 @rule(
@@ -22,8 +17,11 @@ def empty_tile(layout: Layout, box: Box) -> Tensor:
 def constant(cut: Lowering) -> None:
     layout = cut.result.layout
     value = cut.get("fill_value", int("ones" in cut.name))
-    results = [(cut.result, range(len(layout.shape)))]
-    cut.tile(lambda tile: empty_tile(layout, tile.box).fill_(value), layout.shape, [], results)
+
+    def compute(tile: Tile) -> Tensor:
+        return empty_tile(layout, extents(tile.box)).fill_(value)
+
+    cut.tile(compute, layout.shape, [], [(cut.result, range(len(layout.shape)))])
 
 
 @rule("arange", "made tile by tile")

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from snugfit.capture.rules.boxes import has_channels_last_strides
 from snugfit.capture.rules.lowering import FIRST, Lowering, WholeError, reshaped, trailing
-from snugfit.capture.rules.making import empty_tile
 from snugfit.capture.rules.reductions import merge_moments
 from snugfit.capture.rules.table import rule
-from snugfit.capture.tile_kernel import exact
+from snugfit.capture.tile_kernel import empty_tile, exact
 from snugfit.capture.values import Ref, Value
-from snugfit.graph.access import Tile
+from snugfit.graph.access import Tile, extents
 
 _LIVE = "from statistics of the whole input, merged over tiles"
 
@@ -175,7 +174,8 @@ def normalise(cut: Lowering) -> None:
 def _unread_reserve(cut: Lowering, reserve: Value) -> None:
     """Adds a kernel for cuDNN's reserve. No backward tile reads it, so no loop has to make it."""
     layout = reserve.layout
-    cut.tile(lambda tile: empty_tile(layout, tile.box).zero_(), layout.shape, [], [(reserve, [0])])
+    made = [(reserve, [0])]
+    cut.tile(lambda tile: empty_tile(layout, extents(tile.box)).zero_(), layout.shape, [], made)
 
 
 @rule(

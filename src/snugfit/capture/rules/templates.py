@@ -90,7 +90,8 @@ def _rebound(kernel: Kernel, values: Mapping[Value, Value], **fields: Any) -> Ke
     def rebound(ref: Ref) -> Ref:
         return Ref(values[ref.value], ref.layout)
 
-    names, get = _fields_of(type(kernel))  # `dataclasses.replace` is several times as slow
+    kind: type = type(kernel)
+    names, get = _fields_of(kind)  # `dataclasses.replace` is several times as slow
     state = dict(zip(names, get(kernel), strict=True))
     state.update(
         args=mapped(rebound, Ref, kernel.args),
