@@ -1,26 +1,19 @@
 """The Python state that a failed call may leave pointing at tensors that were never computed."""
 
-from typing import Any
+from operator import is_
 
 import torch
 
-from snugfit._torch.modules import buffer_table, parameter_table
 from snugfit._torch.tensors import storage_key
 from snugfit.backends import backend_for
 from snugfit.capture import randomness
 from snugfit.capture.model_state import ModelState
 from snugfit.capture.tensors import is_ordinary, is_plain
 
-_EMPTY: dict[str, Any] = {}
-
 
 class Rollback:
     def __init__(self, model: ModelState, device: torch.device) -> None:
-        self._model, modules = model, model.modules
-        self._live = [*map(vars, modules)]
-        self._tables = [*map(dict.copy, self._live)]
-        self._live += (tables := [*map(buffer_table, modules), *map(parameter_table, modules)])
-        self._tables += [_copied(table) if table else _EMPTY for table in tables]
+        self._model = model
         self._caches = [(cache, cache.copy()) for cache in model.containers]
         self.note_data()
         generators = (backend_for(it).generator() for it in {torch.device("cpu"), device})
@@ -35,21 +28,15 @@ class Rollback:
 
     def counters(self) -> list[tuple[int, str]]:
         """Returns the integer attributes that have changed, each with the `id` of its module."""
-        now = dict(zip(map(id, self._model.modules), self._live, strict=False))
-        return [
-            (module, name)
-            for module, name, before in self._model.numbers
-            if (after := now[module].get(name)) is not before
-            and type(after) is int
-            and after != before
-        ]
+        attributes = self._model.attributes
+        if all(map(is_, now := attributes.current_items(), attributes.items)):
+            return []
+        entries = zip(attributes.places(), attributes.items, now, strict=True)
+        return [place for place, a, b in entries if type(a) is type(b) is int and a != b]
 
     def restore(self) -> None:
-        for table, before in zip(self._live, self._tables, strict=True):
-            for name in set(table.keys()) - before.keys():
-                del table[name]
-            for name, item in before.items():
-                table[name] = item
+        for snapshot in self._model.snapshots:
+            snapshot.restore()
         for cache, earlier in self._caches:
             cache.clear()
             cache.extend(earlier) if isinstance(cache, list) else cache.update(earlier)
@@ -59,10 +46,6 @@ class Rollback:
         for generator, state in self._random_states:
             randomness.set_state(generator, state)
         torch.clear_autocast_cache()
-
-
-def _copied(table: Any) -> dict[str, Any]:
-    return table.copy() if type(table) is dict else dict(table.items())
 
 
 def _has_data(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Tells, without running it, whether a call is like an earlier one."""
 
 from collections.abc import Callable, Hashable, Iterable
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
@@ -48,11 +48,12 @@ class CallGuards:
             for fact in _FACTS:
                 kind += map(fact, model.parameters)
             kind += [weight.grad is None for weight in model.parameters if weight.requires_grad]
-        counters = self._counters
-        kind += (
-            [it for it in model.numbers if it[:2] not in counters] if counters else model.numbers
-        )
-        kind += model.switches
+        attributes, matters = model.attributes, model.is_switch
+        if self._counters:
+            places = zip(matters, attributes.places(), strict=True)
+            matters = [is_switch and place not in self._counters for is_switch, place in places]
+        kind += compress(chain.from_iterable(attributes.names), matters)
+        kind += compress(attributes.items, matters)
         kind += map(id, model.modules)
         kind += map(len, chain.from_iterable(map(forward_hook_tables, model.modules)))
         if (found := tuple(kind)) != self._last:  # the same object is quick to hash and to compare
