@@ -249,7 +249,9 @@ class Transcriber:
         if not (value := item.value).external:
             return Operand(self._buffers[value])
         number, _ = self._externals.setdefault(value.key, (len(self._externals), value.nbytes))
-        return Operand(external=number, watch=self._log.watched.get(item, Watch.NOTHING))
+        # The recorder does not watch an empty tensor, with which a cache of keys starts.
+        usual = Watch.NOTHING if item.layout.span else Watch.CHECKSUM
+        return Operand(external=number, watch=self._log.watched.get(item, usual))
 
     def _graph(self, lingering: int) -> Graph:
         """While a call is recorded, no kernel runs, so copies have all the room. Here they do."""
