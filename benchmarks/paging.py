@@ -1,8 +1,9 @@
 """Models that are larger than their budget: training, LoRA, Trainer, and inference.
 
-Usage: python -m benchmarks.paging [adamw | lora | gpt2 | inference ...] [--scale 0.05]
+Usage: python -m benchmarks.paging [adamw | lora | gpt2 | inference | cached ...] [--scale 0.05]
 
 At full scale, adamw needs 50 GB of free disk. gpt2 downloads openai-community/gpt2.
+`cached` is the half of `inference` in which the files are in the page cache.
 """
 
 import argparse
@@ -205,15 +206,19 @@ def gpt2_job(folder: Path, tokens, batch: int, budget: int | None) -> tuple[floa
     return meter.mib, losses_of(run)
 
 
-def inference(folder: Path, scale: float) -> None:
+def inference(folder: Path, scale: float, colds: tuple[bool, ...] = (False, True)) -> None:
     size = write_llama(folder / "in", llama_config(scale, 2048, 8192, 13, 32000), torch.float32)
     print(f"inference: {size}; a prompt of {PROMPT} tokens, and {NEW_TOKENS} new ones", flush=True)
     isolated(write_offload_folder, folder)
     os.sync()
-    runs = [isolated(inference_job, folder, None, is_cold) for is_cold in (False, True)]
+    runs = [isolated(inference_job, folder, None, is_cold) for is_cold in colds]
     budget = int(min(peak for peak, _ in runs) * MiB)
-    runs += [isolated(inference_job, folder, budget, is_cold) for is_cold in (False, True)]
+    runs += [isolated(inference_job, folder, budget, is_cold) for is_cold in colds]
     assert all(tokens == runs[0][1] for _, tokens in runs), "the generated tokens differ"
+
+
+def cached(folder: Path, scale: float) -> None:
+    inference(folder, scale, colds=(False,))
 
 
 def write_offload_folder(folder: Path) -> None:
@@ -243,17 +248,16 @@ def inference_job(folder: Path, budget: int | None, is_cold: bool) -> tuple[floa
         untimed += time.perf_counter() - began
 
     def timed(work) -> tuple[float, torch.Tensor]:
+        for path in () if is_cold else files:  # each time, since a host may reclaim idle pages
+            with path.open("rb") as file:
+                while file.read(MiB):
+                    pass
         began = time.perf_counter() - untimed
         result = work()
         return time.perf_counter() - untimed - began, result
 
     if is_cold:
         model.register_forward_pre_hook(evict)
-    else:
-        for path in files:
-            with path.open("rb") as file:
-                while file.read(MiB):
-                    pass
     prompt = random_tokens(1, PROMPT, model.config.vocab_size)
     forward = min(timed(lambda: model(prompt).logits.argmax(-1))[0] for _ in range(3))
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -270,6 +274,7 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=float, default=1.0, help="of the weights and the budget")
     parser.add_argument("--folder", help="on a disk, for scratch; by default the temporary one")
     options = parser.parse_args()
-    for benchmark in [benchmarks[name] for name in options.names or benchmarks]:
+    known = benchmarks | {"cached": cached}
+    for benchmark in [known[name] for name in options.names or benchmarks]:
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
             benchmark(Path(scratch), options.scale)

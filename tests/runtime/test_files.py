@@ -2,6 +2,7 @@
 
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -39,6 +40,22 @@ def test_any_span_is_read_and_nothing_beside_it_is_touched(tmp_path, monkeypatch
             files.load([(got.untyped_storage(), copy)]).wait()
             assert torch.equal(got, torch.nn.functional.pad(want.to(wanted), (300, 300), value=7))
     files.close()
+
+
+@linux_only
+@pytest.mark.parametrize("wanted", [torch.uint8, torch.int16])
+def test_only_what_the_page_cache_lacks_is_read_from_the_disk(tmp_path, wanted):
+    file, files = written(tmp_path / "file", False), Files()
+    with (tmp_path / "file").open("rb", buffering=0) as plain:
+        os.posix_fadvise(plain.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        plain.read(11 * MiB)
+    got = torch.empty(12 * MiB, dtype=wanted)
+    with mock.patch.object(file, "read", wraps=file.read) as from_disk:
+        copy = span_of(file, 8, len(got), torch.uint8, wanted)
+        files.load([(got.untyped_storage(), copy)]).wait()
+    files.close()
+    assert torch.equal(got, torch.frombuffer(bytearray(DATA), dtype=torch.uint8)[8:][: len(got)])
+    assert 0 < sum(len(call.args[0]) for call in from_disk.call_args_list) < 4 * MiB
 
 
 @linux_only

@@ -78,11 +78,10 @@ def _work(job: Job, after: Event | None, staging: Staging) -> None:
             storage, origin, piece = job.pop()
         except IndexError:
             return
-        if not (origin.types or after):
-            piece = _read_straight(storage, origin, piece)
+        left = [piece] if origin.types or after else _read_straight(storage, origin, piece)
         stored, wanted = _sizes(origin)
         count = (_STAGING - 2 * BLOCK) // (max(stored, wanted) if after else stored)
-        for short in cut([piece], count * wanted):
+        for short in cut(left, count * wanted):
             _read_staged(storage, origin, short, after, staging)
 
 
@@ -93,7 +92,8 @@ def _read_staged(
     # Whole blocks may be asked for, which can reach past the end of the tensor.
     place = origin.offset + piece.place // wanted * stored
     skew, nbytes = place % BLOCK, piece.nbytes // wanted * stored
-    origin.file.read(staging.memory[: whole_blocks(skew + nbytes)], place - skew)
+    if not _read_if_cached(origin.file, staging.memory[skew : skew + nbytes], place):
+        origin.file.read(staging.memory[: whole_blocks(skew + nbytes)], place - skew)
     if not (origin.types or after):  # torch's own copy would start a pool of threads
         memmove(storage.data_ptr() + piece.start, staging.address + skew, nbytes)
         return
@@ -108,17 +108,25 @@ def _read_staged(
         staging.transfer(target, source, after)
 
 
-def _read_straight(storage: UntypedStorage, origin: Origin, piece: Piece) -> Piece:
+def _read_straight(storage: UntypedStorage, origin: Origin, piece: Piece) -> list[Piece]:
     """Reads into the tensor's own huge pages, twice as fast as staging. Returns what is left."""
     file, target, place = origin.file, storage.data_ptr() + piece.start, origin.offset + piece.place
+    if _read_if_cached(file, memory_at(target, piece.nbytes), place):
+        return []
+    can_split = isinstance(file, WeightFile) and piece.nbytes > _STAGING
+    if can_split and file.is_partly_cached(place, piece.nbytes):  # type: ignore[attr-defined]
+        parts = cut([piece], _STAGING)  # or one missing page would send all of it to the disk
+        return [left for part in parts for left in _read_straight(storage, origin, part)]
     aligned, skew = whole_blocks(target), place % BLOCK
     room, done = (target + piece.nbytes - aligned) // BLOCK * BLOCK, 0
-    if isinstance(file, WeightFile) and file.read_if_cached(memory_at(target, piece.nbytes), place):
-        done = piece.nbytes
-    elif room > skew:
+    if room > skew:
         file.read(memory_at(aligned, room), place - skew)
         memmove(target, aligned + skew, done := room - skew)
-    return Piece(piece.start + done, piece.place + done, piece.nbytes - done)
+    return [Piece(piece.start + done, piece.place + done, piece.nbytes - done)]
+
+
+def _read_if_cached(file: Readable, data: memoryview, place: int) -> bool:
+    return isinstance(file, WeightFile) and file.read_if_cached(data, place)
 
 
 def _sizes(origin: Origin) -> tuple[int, int]:

@@ -32,10 +32,13 @@ class WeightFile:
 
     def read_if_cached(self, data: memoryview, place: int) -> bool:
         """Reads any range if the page cache has all of it, and returns whether it did."""
-        if not (self._cache and self._cache.holds(place, len(data))):
+        if not (self._cache and self._cache.share(place, len(data)) == 1):
             return False
         self._read(self._cache.descriptor, data, place)
         return True
+
+    def is_partly_cached(self, place: int, nbytes: int) -> bool:
+        return self._cache is not None and 0 < self._cache.share(place, nbytes) < 1
 
     def read(self, data: memoryview, place: int) -> None:
         """Reads whole blocks, or up to the end of the file, past the page cache."""
@@ -83,8 +86,9 @@ class _Cache:
                 return _Cache(name)
         return None
 
-    def holds(self, place: int, nbytes: int) -> bool:
+    def share(self, place: int, nbytes: int) -> float:
+        """Returns how much of a range is cached, from 0 to 1."""
         skew = place % mmap.PAGESIZE
         answers = ctypes.create_string_buffer(-(-(skew + nbytes) // mmap.PAGESIZE))
         failed = self._ask(self._mapped.ctypes.data + place - skew, skew + nbytes, answers)
-        return not failed and 0 not in answers.raw
+        return 0 if failed else 1 - answers.raw.count(0) / max(1, len(answers))
