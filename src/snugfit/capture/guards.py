@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from snugfit._torch import settings
 from snugfit.capture.kernel import Kernel, describe_site
@@ -38,6 +38,9 @@ class Space(Protocol):
 
     def store(self, values: list[Value]) -> None:
         """Moves values to slower tiers, as far as those have room."""
+
+    def store_parts(self, value: Value, parts: Iterable[Tensor]) -> None:
+        """Gives a value that has no bytes yet a copy in a slower tier, if one has room."""
 
 
 def is_small(region: Region) -> bool:
@@ -223,8 +226,13 @@ class Guards:
         for guard in guards:
             with settings.bare():
                 if self.space and (guard.fingerprint is None or not guard.has_changed()):
-                    self.space.store([copy := guard.copy_on(guard.region.within(guard.storage))])
-                    guard.copy = copy if copy.storage is None else None
+                    region, copy = guard.region, guard.copy_on(None)
+                    if region.scattered:
+                        self.space.store_parts(copy, region.gathered(guard.storage))
+                    else:
+                        copy.storage = region.within(guard.storage)
+                        self.space.store([copy])
+                    guard.copy = copy if copy.copy else None
 
     def pause(
         self, current: Container[Value], needed: Container[Value], unsaved: Container[Value]

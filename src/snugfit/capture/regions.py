@@ -3,6 +3,7 @@
 import ctypes
 import math
 import weakref
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _ALIGNMENT = 64  # a copy keeps it, since kernels choose their vector code by it
 _WORD = 8
 _HASHED = 32 * KiB  # up to this size, hashing is quicker than starting kernels
 _SCATTERED = MiB  # up to this size, a view with gaps is gathered
+_GATHERED = 16 * KiB  # at a time, which the margin of a budget has room for
 Fingerprint = int | Tensor
 
 
@@ -35,10 +37,15 @@ class Region(NamedTuple):
         return self.start - self.start % _ALIGNMENT
 
     def within(self, storage: UntypedStorage) -> UntypedStorage:
-        """Returns its bytes as a copy holds them. They may still be in `storage`'s memory."""
-        if self.scattered:
-            return self.copy(storage)
+        """Returns its bytes where they are, as a copy holds them. It must not be scattered."""
         return storage[self._origin : self.stop]  # type: ignore[no-any-return]
+
+    def gathered(self, storage: UntypedStorage) -> Iterator[Tensor]:
+        """Yields the bytes of a scattered region's copy in small parts, as memory may be full."""
+        assert self.scattered
+        stride = self.in_copy(self.scattered).stride
+        order = sorted(range(len(stride)), key=lambda axis: -stride[axis])
+        return _in_parts(self.scattered.on(storage).permute(order))
 
     def copy(self, storage: UntypedStorage) -> UntypedStorage:
         if self.scattered:
@@ -55,11 +62,8 @@ class Region(NamedTuple):
     def fingerprint(self, storage: UntypedStorage) -> Fingerprint:
         """Returns a checksum, without waiting for the device."""
         start, stop = self.start, self.stop
-        if self.scattered and storage.device.type == "cpu":  # in parts, as memory may be full
-            view = self.scattered.on(storage)
-            axis = max(range(view.dim()), key=view.size)
-            parts = (part.clone() for part in view.chunk(-(-self.nbytes // _HASHED), axis))
-            return hash(tuple(_hashed(storage_of(part), 0, part.nbytes) for part in parts))
+        if self.scattered and storage.device.type == "cpu":
+            return hash(tuple(_hashed(storage_of(it), 0, len(it)) for it in self.gathered(storage)))
         if self.scattered:
             storage, start, stop = self.copy(storage), 0, self.nbytes
         if stop - start <= _HASHED:
@@ -90,6 +94,15 @@ def are_equal(one: Fingerprint, other: Fingerprint) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return torch.equal(one.cpu(), other.cpu())
     return one == other  # type: ignore[return-value]
+
+
+def _in_parts(view: Tensor) -> Iterator[Tensor]:
+    if view.nbytes <= _GATHERED:
+        yield view.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+        return
+    rows = _GATHERED // (view.nbytes // len(view))
+    for part in view.split(rows) if rows else view.unbind():
+        yield from _in_parts(part)
 
 
 def _hashed(storage: UntypedStorage, start: int, stop: int) -> int:

@@ -1,9 +1,10 @@
 """Finds room for the copies that the guards of a tape make."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -80,3 +81,8 @@ class CopySpace:
 
     def store(self, values: list[Value]) -> None:
         self._driver.tracker.stats.bytes_offloaded += self._driver.page_store.evict(pages=values)
+
+    def store_parts(self, value: Value, parts: Iterable[Tensor]) -> None:
+        if self._driver.page_store.tier_with_room(value.nbytes):
+            self._driver.page_store.write(value, parts)
+            self._driver.tracker.stats.bytes_offloaded += value.nbytes

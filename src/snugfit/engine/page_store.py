@@ -60,10 +60,13 @@ class PageStore:
             backing.store([(page.storage, copy)]).wait()
         page.copy = copy
 
+    def tier_with_room(self, nbytes: int) -> str | None:
+        size = whole_blocks(nbytes)
+        return next((name for name, room in self._room().items() if room >= size), None)
+
     def write(self, page: Value, parts: Iterable[Tensor]) -> None:
         """Gives a new page its bytes, part by part. It is in memory only if no tier has room."""
-        size, start = whole_blocks(page.nbytes), 0
-        tier = next((name for name, room in self._room().items() if room >= size), None)
+        tier, start = self.tier_with_room(page.nbytes), 0
         if tier is None:
             page.storage = new_storage(page.nbytes, page.device)
             for part in parts:
