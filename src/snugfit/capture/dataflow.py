@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snugfit.capture.backward_trace import BackwardTrace
 from snugfit.capture.kernel import Kernel
@@ -39,13 +39,36 @@ class WholeLimit(NamedTuple):
 ALL_LOWERED = WholeLimit(0, 0)
 
 
+@dataclass(frozen=True)
+class Lowerer:
+    """Says which kernels become kernels for tiles, and how random ones draw their numbers."""
+
+    grain: int
+    whole: WholeLimit
+    room: int  # the bytes that a random op may take to draw plain PyTorch's numbers
+    # The same by kind of call: a backward pass that runs a call again has to draw alike.
+    rooms: dict[int, int] = field(compare=False)
+
+    def parts(self, kernel: Kernel) -> tuple[list[Kernel], int]:
+        """Returns what stands for a kernel, and the bytes that other numbers would save."""
+        parts, key = _parts(kernel, self.grain, self.whole), kernel.prediction.key
+        if not is_tiled_draw(kernel):
+            return parts, 0
+        if kernel.backward and key in self.rooms:
+            return (drawn_exactly(kernel, self.grain, self.rooms[key]) or (parts, 0))[0], 0
+        if not kernel.backward:
+            self.rooms[key] = self.room
+        return drawn_exactly(kernel, self.grain, self.room) or (parts, 0)
+
+
 @dataclass
 class TiledProgram:
     flow: Dataflow
     program: Program  # its kernels are the tape's, lowered
     fresh_gradients: int  # the bytes of those that do not exist yet
     kernels: dict[int, Kernel]  # by op, with those that the backward pass is expected to run
-    whole: WholeLimit
+    lowerer: Lowerer
+    saved: frozenset[int]  # the buffers that autograd has saved
     # Builds it again, with other numbers for the random ops that take most memory to draw exactly.
     redrawing: "Callable[[], TiledProgram | None] | None" = None
 
@@ -55,11 +78,18 @@ class TiledProgram:
             vars(self).update(vars(leaner))
         return bool(leaner)
 
+    def add(self, kernel: Kernel, notes: Any) -> None:
+        """Gives the next op of a cached program its kernel."""
+        self.kernels[len(self.kernels)] = kernel
+        _keep_activations(kernel)
+        if isinstance(kernel, TileKernel):
+            kernel.notes = notes
+
     def install(self, tape: Tape) -> None:
-        """From here on the tape holds the lowered kernels, and no activation changes in place."""
+        """From here on the tape holds the lowered kernels."""
         tape.kernels, self.redrawing = list(self.program.kernels), None
-        for change in (change for kernel in tape.kernels for change in kernel.changes):
-            change.snapshot |= not change.old.external
+        for kernel in tape.kernels:
+            _keep_activations(kernel)
 
     @contextmanager
     def without_duplicates(self, item: object, writes: Iterable[int]) -> Iterator[None]:
@@ -81,35 +111,24 @@ class TiledProgram:
         return least_exact(*(k.exactness for k in kernels if isinstance(k, TileKernel)))
 
 
+def _keep_activations(kernel: Kernel) -> None:
+    """In a tiled plan, no activation changes in place."""
+    for change in kernel.changes:
+        change.snapshot |= not change.old.external
+
+
 def build_dataflow(
     tape: Tape,
     request: PlanRequest,
     extra: ExtraMemory,
     measured: Mapping[int, Measurement],
-    grain: int,
     budget: int,
-    rooms: dict[int, int],
-    whole: WholeLimit,
-    room: int,
+    lowerer: Lowerer,
 ) -> TiledProgram | None:
-    """Returns None if there is nothing to tile. Pages that are large for the `budget` are streamed.
-
-    A random op may take `room` bytes to draw plain PyTorch's numbers. `rooms` keeps that by kind
-    of call: a backward pass that runs the call again, as checkpointing does, must draw alike.
-    """
+    """Returns None if there is nothing to tile. Pages that are large for `budget` are streamed."""
     assert request.sync_point
-    kernels, most_for_a_draw = list[Kernel](), 0
-    for kernel in tape.kernels:
-        parts = _parts(kernel, grain, whole)
-        if is_tiled_draw(kernel):
-            key = kernel.prediction.key
-            is_repeated = kernel.backward and key in rooms
-            if not kernel.backward:
-                rooms[key] = room
-            exact = drawn_exactly(kernel, grain, rooms[key] if is_repeated else room)
-            parts, needed = exact or (parts, 0)
-            most_for_a_draw = max(most_for_a_draw, 0 if is_repeated else needed)
-        kernels += parts
+    found, grain, whole = list(map(lowerer.parts, tape.kernels)), lowerer.grain, lowerer.whole
+    kernels = [part for parts, _ in found for part in parts]
     if not (tape.is_tiled or any(isinstance(kernel, TileKernel) for kernel in kernels)):
         return None
     trace = (
@@ -142,9 +161,13 @@ def build_dataflow(
     graph = program.graph._replace(done=sum(kernel.done for kernel in kernels))
     fresh = sum(value.nbytes for value in trace.gradients)
     flow = Dataflow(graph, access, operands, builder.exacting(), builder.heavy(modest))
-    again = partial(build_dataflow, tape, request, extra, measured, grain, budget, rooms, whole)
-    redrawing = partial(again, most_for_a_draw // 2) if most_for_a_draw else None
-    return TiledProgram(flow, program, fresh, builder.by_op, whole, redrawing)
+    redrawing = None
+    if most_for_a_draw := max((needed for _, needed in found), default=0):
+        leaner = replace(lowerer, room=most_for_a_draw // 2)
+        redrawing = partial(build_dataflow, tape, request, extra, measured, budget, leaner)
+    kept = {slot.value for slot in tape.slots.values() if slot.saves}
+    saved = frozenset(buffer for buffer, value in program.activations.items() if value in kept)
+    return TiledProgram(flow, program, fresh, builder.by_op, lowerer, saved, redrawing)
 
 
 def _parts(kernel: Kernel, grain: int, whole: WholeLimit) -> list[Kernel]:

@@ -155,6 +155,10 @@ class Guards:
         """Notes that a plan has left `nbytes` free for copies."""
         self._room = max(self._room or 0, nbytes)
 
+    def forget_room(self) -> None:
+        """Has the room for copies be found again, since memory has been freed."""
+        self._room = None
+
     def watch_recipes(self, values: set[Value]) -> list[Guard]:
         """Watches what the kernels so far have read of these values, which are shared."""
         keys = self._read_by_recipes(values) if values else ()

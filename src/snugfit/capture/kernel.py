@@ -45,6 +45,14 @@ class Change:
             self.old.storage = cloned(storage)
         return storage
 
+    def take_back(self, snapshot: bool) -> None:
+        """Makes it a write that has yet to run. One to an external must have kept a snapshot."""
+        self.snapshot = snapshot
+        if self.old.external and (memory := self.new.storage) is not None:
+            assert self.old.storage is not None
+            memory.copy_(self.old.storage)
+            self.old.storage, self.new.storage = memory, None
+
 
 @dataclass(slots=True, eq=False)
 class Kernel:

@@ -256,11 +256,7 @@ class Builder:
             self.number(value)
         weights = sum(n for key, n in self.tape.weights.items() if key not in self.externals)
         self.new(Buffer(weights, Kind.WEIGHT), resident=True)
-        kernels = self.tape.kernels
-        # Such a copy can outlive the kernel that made it, with which it has been counted so far.
-        left = self.tape.old_versions(value for kernel in kernels for value in kernel.reads)
-        left.difference_update(change.old for kernel in kernels for change in kernel.changes)
-        state += sum(value.nbytes for value in left)
+        state += self.tape.bytes_of_old_versions()
         self.new(Buffer(state + self.snapshots, Kind.STATE), resident=True)
         for key, held in self.tape.held.items():
             if key not in self.externals and key not in self.tape.weights:

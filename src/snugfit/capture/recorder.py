@@ -73,6 +73,14 @@ class Warm(Protocol):
     def deoptimize(self, why: str) -> None: ...
 
 
+class Speculator(Protocol):
+    """Runs the kernels of a cached plan as they are recorded."""
+
+    def run_ahead(self) -> None: ...
+    def reserve_copies(self, refs: list[Ref]) -> None: ...
+    def squash(self, why: str) -> None: ...
+
+
 class Recorder(ThreadMode):
     supports_higher_order_operators = True
 
@@ -85,12 +93,13 @@ class Recorder(ThreadMode):
         backward: bool = False,
         warm: Warm | None = None,
         log: OpLog | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         """With `warm`, it only stands by until the call leaves its trace."""
         super().__init__()
         self._warm, self._log, self.began_warm = warm, log, bool(warm)
         self._tape, self._sites, self._run_to, self._pack = tape, sites, flush, pack
-        self._busy, self._backward = False, backward
+        self._busy, self._backward, self._speculator = False, backward, speculator
         self._is_live = False  # the user's code runs between its ops
         self._made: set[int] = set()  # real storages that its ops made: no earlier array has them
         self._search = cache(aliases.reachable)
@@ -163,6 +172,8 @@ class Recorder(ThreadMode):
         """From here on, code that no recorder sees may write to the tensor."""
         tape, storage = self._tape, storage_of(tensor)
         self._obstruct("it takes the address of a tensor")
+        if self._speculator:
+            self._speculator.squash("it takes the address of a tensor")
         if use is Use.STORAGE:
             tape.lent.pop(key_of(storage), None)
         # A launcher asks for the address at each launch. On an accelerator that is relied on,
@@ -321,6 +332,8 @@ class Recorder(ThreadMode):
             self._log.add_op(LoggedOp(op, kernel.args, kernel.kwargs, kernel.changes, kernel))
         if self._is_live and any(self._is_read_unseen(target, operator) for target in targets):
             self._flush(SyncPoint(operator.name, kernel.site))
+        elif self._speculator:
+            self._speculator.run_ahead()
         return prediction.nested(results)
 
     def _is_exposed(self, slot: Slot) -> bool:
@@ -367,6 +380,8 @@ class Recorder(ThreadMode):
                     is_evident = value.key in tape.aliased or self._is_exposed(slot)
                     may_change = is_evident or value.kind is not Kind.WEIGHT
                     refs.append((Ref(value, Layout.of(tensor)), may_change and not self._backward))
+        if refs and self._speculator:
+            self._speculator.reserve_copies([ref for ref, _ in refs])
         for ref, with_copy in refs if self._log else ():
             self._log.watch(ref, with_copy)  # type: ignore[union-attr]
         lacking = [ref for ref, with_copy in refs if not tape.guards.watch(ref, with_copy)]
@@ -430,6 +445,8 @@ class Recorder(ThreadMode):
         if tensors or op.namespace == "aten":
             ordinary = list(filter(is_ordinary, tensors))
             self._settle(operator.name, ordinary, operator.random, makes_results=True)
+        if self._speculator:
+            self._speculator.squash(f"no plan has room for {op.name()}")
         result = self._run_directly(op, args, kwargs, written(operator, args, kwargs))
         if op.namespace != "aten":
             given = {storage_key(tensor) for tensor in tensors if is_ordinary(tensor)}

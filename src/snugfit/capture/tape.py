@@ -84,18 +84,24 @@ class Tape:
         self.lent: dict[int, StorageWeakRef] = {}  # real only because some code needed their memory
         self.reclaimed: set[Value] = set()  # activations that were lent, and have no recipe
         self._sources: set[Value] = set()  # what dropped tensors would be recomputed from
+        self._awaited: set[Value] = set()
         self._is_paused = False
 
     def pending(self) -> list[Kernel]:
         return [kernel for kernel in self.kernels if not kernel.done]
 
     @property
+    def has_loops(self) -> bool:
+        return TileKernel in map(type, self.kernels)
+
+    @property
     def is_tiled(self) -> bool:
         """Whether it holds anything that only a tiled plan can use."""
-        has_loops = any(isinstance(kernel, TileKernel) for kernel in self.kernels)
+        if self.has_loops:
+            return True
         values = [slot.value for slot in self.slots.values()]
         values += [value for kernel in self.kernels for value in kernel.reads]
-        return has_loops or any(v.blocks is not None or v.relaid or v.shares for v in values)
+        return any(v.blocks is not None or v.relaid or v.shares for v in values)
 
     @contextmanager
     def set_aside(self) -> Iterator[list[Kernel]]:
@@ -133,7 +139,17 @@ class Tape:
     def is_ready(self, tensor: Tensor) -> bool:
         """Whether the tensor itself has its up-to-date data."""
         slot = self.slots.get(storage_key(tensor))
-        return not slot or (slot.value.external and slot.value.storage is not None)
+        if not slot:
+            return True
+        value = slot.value
+        return value.external and value.storage is not None and value not in self._awaited
+
+    def await_changes(self, kernel: Kernel) -> None:
+        """Has a kernel's changes count as still to come, though a copy of it may run early."""
+        self._awaited.update(change.new for change in kernel.changes)
+
+    def stop_awaiting_changes(self) -> None:
+        self._awaited = set()
 
     def slot_of(self, tensor: Tensor) -> Slot:
         key = storage_key(tensor)
@@ -338,6 +354,12 @@ class Tape:
             if value.external and value.storage is not None and key_of(value.storage) != value.key
             if value.device == self.device
         }
+
+    def bytes_of_old_versions(self) -> int:
+        """Returns the bytes of those copies which have outlived the kernels that made them."""
+        left = self.old_versions(value for kernel in self.kernels for value in kernel.reads)
+        left.difference_update(change.old for kernel in self.kernels for change in kernel.changes)
+        return sum(value.nbytes for value in left)
 
     def in_memory(self) -> int:
         """The bytes on the device of all that is on the tape, weights that are no pages aside."""

@@ -3,8 +3,9 @@
 These functions start nothing and change nothing but caches, so a choice can be thrown away.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from snugfit.capture.dataflow import ALL_LOWERED, TiledProgram, WholeLimit
@@ -17,7 +18,7 @@ from snugfit.engine.planning import Planning
 from snugfit.engine.protocols import SharedPlanning
 from snugfit.engine.tiler import Tiler
 from snugfit.graph import Graph
-from snugfit.graph.lifetimes import plain_peak
+from snugfit.graph.lifetimes import plain_peak, without_spare_outputs
 from snugfit.planner import Plan, with_headroom
 from snugfit.planner.tiling import Tiling
 from snugfit.units import KiB, MiB
@@ -32,6 +33,7 @@ _WORTH_TILING = 0.9  # of the least untiled peak
 class Choice(NamedTuple):
     program: Program
     plan: Plan
+    plain_peak: int
     tiling: tuple[TiledProgram, Tiling] | None = None
 
 
@@ -49,6 +51,27 @@ class PlanInputs:
     must_run: bool = False  # over the budget, if it has to be
     has_fitted: bool = False  # a step has been completed within this budget
     sharing: SharedPlanning | None = None  # if other ranks have to come to the same plan
+
+    @cached_property
+    def context(self) -> Hashable:
+        """The limits and the modes, which a cached choice has to share."""
+        planning, extra = self.planning, self.extra
+        limits = planning.capacity, planning.fullest, planning.for_tensors, self.tiler.state
+        modes = self.must_run, self.has_fitted, self.tape.is_paging, extra.drops_outputs
+        return limits, modes, extra.optimizer_workspace is None
+
+    @cached_property
+    def memory(self) -> tuple[int, ...]:
+        """The bytes that are taken besides those of the kernels' results."""
+        extra, tape = self.extra, self.tape
+        held = sum(it.nbytes for it in tape.held.values())
+        own = extra.state, extra.optimizer_workspace or 0, extra.lingering
+        return *own, sum(tape.weights.values()), held
+
+    @cached_property
+    def rooms(self) -> list[int]:
+        """The capacity of each slower tier."""
+        return [tier.capacity for tier in self.costs.device(0).tiers]
 
     def program(self, measured: bool = True) -> Program:
         return build(self.tape, self.request, self.extra, self.costs.measured if measured else {})
@@ -79,13 +102,15 @@ def room_beside(bookkeeping: int, capacity: int) -> int:
 
 def choose_untiled(inputs: PlanInputs) -> Choice | None:
     """Returns the untiled plan for the most cautious reading of the budget that has one."""
-    return next((Choice(program, plan) for program, plan in _untiled_plans(inputs) if plan), None)
+    found = ((program, plan) for program, plan in _untiled_plans(inputs) if plan)
+    return next((Choice(program, plan, _plain_peak(program)) for program, plan in found), None)
 
 
 def choose_least_untiled(inputs: PlanInputs) -> Choice:
     """Returns the untiled plan with the lowest peak, which may be over the budget."""
     program = inputs.without_lingering().program()
-    return Choice(program, inputs.planning.least(program.graph, inputs.device(program)))
+    plan = inputs.planning.least(program.graph, inputs.device(program))
+    return Choice(program, plan, _plain_peak(program))
 
 
 def choose_tiled(inputs: PlanInputs) -> Choice | None:
@@ -95,7 +120,13 @@ def choose_tiled(inputs: PlanInputs) -> Choice | None:
         return None
     tiled, tiling = found
     sync_point = tiling.items.index(tiled.program.sync_point)
-    return Choice(replace(tiled.program, sync_point=sync_point), tiling.plan, found)
+    request = replace(inputs.request, pinned=frozenset(), deferred=frozenset())
+    plain = _plain_peak(replace(inputs, request=request).without_lingering().program())
+    return Choice(replace(tiled.program, sync_point=sync_point), tiling.plan, plain, found)
+
+
+def _plain_peak(program: Program) -> int:
+    return plain_peak(without_spare_outputs(program.graph))
 
 
 def tiles_take_less(inputs: PlanInputs) -> bool:

@@ -68,8 +68,7 @@ class CopySpace:
         executor = warm.executor if warm else driver.executor
         taken = driver.persistent.present + driver.unplanned + driver.tape.in_memory()
         taken += (executor.bytes_loading if executor else 0) + (warm.in_memory() if warm else 0)
-        most = min(planning.fullest, (planning.capacity + planning.budget) // 2)
-        room = most - taken - driver.tape.lingering()
+        room = planning.for_copies - taken - driver.tape.lingering()
         if executor and not is_recording():  # between the passes, the prediction has to hold
             outputs = (
                 held.nbytes for held in driver.tape.held.values() if held.kind is Kind.OUTPUT

@@ -1,23 +1,26 @@
 """Plans what is on the tape, and runs that plan as far as it is asked to."""
 
+import logging
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import zip_longest
+from typing import Any
 from weakref import WeakSet
 
 from torch import OutOfMemoryError
 
 from snugfit import system
-from snugfit._torch import settings
+from snugfit._torch import profiling, settings
 from snugfit._torch.engine_proxy import Wrapper
 from snugfit._torch.patches import temporarily
 from snugfit.capture import interrupts
 from snugfit.capture.dataflow import TiledProgram
 from snugfit.capture.program import ExtraMemory, PlanRequest, Program
 from snugfit.capture.tape import SyncPoint, Tape
+from snugfit.capture.values import Ref
 from snugfit.engine.choice import (
     Choice,
     PlanInputs,
@@ -28,21 +31,22 @@ from snugfit.engine.choice import (
 )
 from snugfit.engine.costs import WARM, Costs
 from snugfit.engine.footprint import PersistentMemory
-from snugfit.engine.memory_tracker import MemoryTracker
+from snugfit.engine.memory_tracker import MemoryTracker, StepStats
 from snugfit.engine.op_runner import OpRunner
 from snugfit.engine.page_store import PageStore
+from snugfit.engine.plan_cache import CallKey, PlanCache
 from snugfit.engine.plan_log import PlanLog
 from snugfit.engine.planning import Planning
 from snugfit.engine.profiler import StepLog
 from snugfit.engine.progress import Progress
 from snugfit.engine.protocols import SharedPlanning
 from snugfit.engine.refusal import refusal
-from snugfit.engine.tiler import PerTiling, Tiler, Timings
+from snugfit.engine.speculation import Speculation
+from snugfit.engine.tiler import Tiler, Timings
 from snugfit.engine.unplanned import growth_in_order
 from snugfit.engine.workspaces import WorkspaceLimits
 from snugfit.errors import BudgetError, BudgetWarning
 from snugfit.graph import Phase
-from snugfit.graph.lifetimes import plain_peak, without_spare_outputs
 from snugfit.planner.tiling import Tiling
 from snugfit.runtime.executor import Executor
 from snugfit.runtime.log import LoggedExecutor
@@ -50,6 +54,8 @@ from snugfit.runtime.machine import Machine
 from snugfit.units import MiB, format_bytes
 
 _FIRST_CAUTION, _MOST_CAUTION = 32, 4  # one part of the budget in so many; each failure doubles it
+
+_log = logging.getLogger("snugfit")
 
 
 class PlanMode(Enum):
@@ -92,7 +98,10 @@ class Driver:
         self.tiling: tuple[TiledProgram, Tiling] | None = None
         self.sharing: SharedPlanning | None = None  # if other ranks run the same plans
         self.wrappers: WeakSet[Wrapper] = WeakSet()  # of its backward passes
-        self._plan_log, self._plain_peaks = PlanLog(), PerTiling[int]()
+        self._plan_log, self.plan_cache = PlanLog(), PlanCache()
+        self._call: CallKey | None = None  # that is being recorded
+        self._may_speculate = False
+        self._speculation: tuple[Speculation, StepStats] | None = None  # and the stats before it
         self._is_alone, self._refusals_learnt = False, 0
 
     def share_plans(self, sharing: SharedPlanning, op_runner: Callable[..., OpRunner]) -> None:
@@ -158,7 +167,8 @@ class Driver:
             choice = self._choose(request, mode)
         if choice:
             self._warn_of_bookkeeping(request, choice)
-            self._begin(request, choice)
+            self._install(choice)
+            self._begin(choice, choice.program.kernels)
         return bool(choice)
 
     def _choose(self, request: PlanRequest, mode: PlanMode) -> Choice | None:
@@ -167,16 +177,26 @@ class Driver:
         must_tile = self._has_tiles_to_share() or self.tape.is_tiled or self._is_too_wide()
         may_be_whole = not (mode is PlanMode.TILED or must_tile)
         inputs = self._inputs(request, must_run)
+
+        def cached(choose: Callable[[PlanInputs], Choice | None]) -> Choice | None:
+            if self._may_cache(is_tiled=choose is choose_tiled):
+                return self.plan_cache.choose(choose, inputs, self._call)
+            return choose(inputs)
+
         wants_least = may_tile and self.planning.limit is None
         if may_be_whole and not (wants_least and tiles_take_less(self._for_tiles(inputs))):
-            choice = choose_untiled(inputs)
+            choice = cached(choose_untiled)
             if not choice and self.machine.forget_full_disk():
                 choice = choose_untiled(inputs)
             if choice:
                 return choice
-        if may_tile and (choice := choose_tiled(self._for_tiles(inputs))):
+        if may_tile and self._for_tiles(inputs) and (choice := cached(choose_tiled)):
             return choose_tiled(inputs) if self._tune(choice) else choice
         return choose_least_untiled(inputs) if must_run and may_be_whole else None
+
+    def _may_cache(self, is_tiled: bool) -> bool:
+        """Ranks choose together, and timings are applied to a program that has been built."""
+        return not (self.sharing or self.log or (is_tiled and self._is_tuning_due()))
 
     def _inputs(self, request: PlanRequest, must_run: bool = False) -> PlanInputs:
         persistent, lingering = self.persistent, self.tape.lingering()
@@ -192,10 +212,13 @@ class Driver:
             self.tracker.stats.bytes_offloaded += self.page_store.evict()
         return inputs
 
+    def _is_tuning_due(self) -> bool:
+        return self.costs.times_tiles and self.steps >= WARM and not self.tape.is_tiled
+
     def _tune(self, choice: Choice) -> bool:
         """Ends the timing of tiles once it is due. Returns whether plans now follow the timings."""
         assert choice.tiling
-        if not self.costs.times_tiles or self.steps < WARM or self.tape.is_tiled:
+        if not self._is_tuning_due():
             return False
         self.costs.times_tiles, timings = False, self._timings(len(choice.program.activations))
         capacity, has_budget = self.planning.capacity, self.planning.limit is not None
@@ -213,16 +236,15 @@ class Driver:
                 stacklevel=1,
             )
 
-    def _begin(self, request: PlanRequest, choice: Choice) -> None:
-        (program, plan, tiling), planning = choice, self.planning
+    def _install(self, choice: Choice) -> None:
+        if choice.tiling:
+            self.tiler.install(*choice.tiling)
+
+    def _begin(self, choice: Choice, kernels: Sequence[Any]) -> None:
+        """`kernels` are those of its ops, or stand for them."""
+        (program, plan, plain, tiling), planning = choice, self.planning
         if tiling:
-            whole = self._inputs(replace(request, pinned=frozenset(), deferred=frozenset()))
-            whole = whole.without_lingering()
-            plain = self._plain_peaks.get(tiling[1], lambda: _plain(whole.program()))
-            self.tiler.install(*tiling)
             plan = replace(plan, untiled_peak=plain)
-        else:
-            plain = _plain(program)
         if planning.limit is None:
             planning.rise_to(plan.planned_peak)
         self._plan_log.note(choice.plan, program.graph, planning.capacity)
@@ -243,7 +265,7 @@ class Driver:
         if tiling:
             self.workspaces.end()
         else:
-            self.workspaces.begin(plan, program.kernels, planning.capacity)
+            self.workspaces.begin(plan, kernels, planning.capacity)
 
     def _logged(self, executor: LoggedExecutor) -> Executor:
         assert self.log
@@ -263,6 +285,73 @@ class Driver:
             return False
         self.tiler.finer_grain = self.sharing.grain_for(self.tape.pending())
         return self.tiler.has_work()
+
+    # Speculation
+
+    def expect(self, call: CallKey | None) -> None:
+        """Says which stretch of a call is recorded next, if any."""
+        self._call, self._may_speculate = call, bool(call and self.planning.limit)
+
+    def _speculate(self, call: CallKey) -> None:
+        """Starts the plan that the call is expected to have."""
+        for plan in self.plan_cache.predictions(call):
+            self.stop()
+            self.tape.prune()
+            inputs = self._inputs(PlanRequest())
+            if self._may_cache(is_tiled=bool(plan.lowerer)) and plan.is_ready(inputs, call):
+                speculation = Speculation(plan, self._for_tiles(inputs) if plan.lowerer else inputs)
+                if speculation.match():
+                    self._speculation = speculation, replace(self.tracker.stats)
+                    self._begin(speculation.choice, list(plan.traits.values()))
+                    return
+                speculation.squash(has_run=False)
+
+    @property
+    def is_speculating(self) -> bool:
+        return bool(self._speculation)
+
+    def run_ahead(self) -> None:
+        """Runs the speculated plan as far as the kernels on the tape have matched it."""
+        if self._may_speculate and self._call:
+            self._may_speculate = False
+            with settings.bare():
+                self._speculate(self._call)
+        if not (self._speculation and (executor := self.executor)):
+            return None
+        if not (speculation := self._speculation[0]).match():
+            return self.squash("it calls other ops")
+        try:
+            if speculation.may_run(executor.cursor):
+                with settings.bare(), profiling.shown(), self.learning_from_refusals():
+                    while speculation.may_run(executor.cursor):
+                        executor.execute(executor.cursor)
+        except BaseException:
+            self.stop()
+            raise
+        return None
+
+    def reserve_copies(self, refs: list[Ref]) -> None:
+        """Leaves room for the copies that guards may make of these operands."""
+        if self._speculation and not self._speculation[0].has_room_for(refs):
+            self.squash("copies of shared memory need the room")
+
+    def squash(self, why: str) -> None:
+        if self._speculation:
+            _log.info("A call leaves its cached plan, since %s.", why)
+            self.stop()
+
+    def confirm(self, request: PlanRequest) -> bool:
+        """Makes the speculated plan the current one, if it serves this request."""
+        if not self._speculation:
+            return False
+        self.tape.prune()
+        self._count_persistent()
+        if not (speculation := self._speculation[0]).confirm(self._inputs(request)):
+            return False
+        self._speculation = None
+        self.plan_cache.refresh(speculation.plan)
+        self._install(speculation.choice)
+        return True
 
     def whole(self, request: PlanRequest) -> Program:
         """Returns the step as plain PyTorch runs it."""
@@ -393,10 +482,10 @@ class Driver:
         if self.executor:
             self.executor.stop()
             self.tracker.stats.bytes_offloaded += self.executor.bytes_stored
+        if self._speculation:
+            (speculation, stats), self._speculation = self._speculation, None
+            speculation.squash(has_run=bool(self.executor and self.executor.cursor))
+            self.tracker.stats.take_back(stats)
         if self.tiling:
             self.page_store.settle()
         self.program = self.executor = self.tiling = None
-
-
-def _plain(program: Program) -> int:
-    return plain_peak(without_spare_outputs(program.graph))

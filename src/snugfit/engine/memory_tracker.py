@@ -33,6 +33,11 @@ class StepStats:
         self.plain_peak = max(self.plain_peak, plain_peak)
         self.planned_peak = max(self.planned_peak, planned_peak)
 
+    def take_back(self, earlier: "StepStats") -> None:
+        """Forgets what a plan has said of the step, since its work has been squashed."""
+        self.plain_peak, self.tiles = earlier.plain_peak, earlier.tiles
+        self.exactness, self.counted_on_dropping = earlier.exactness, earlier.counted_on_dropping
+
     def report(self, budget: int) -> Report:
         return Report(
             budget=budget,

@@ -83,6 +83,11 @@ def attempt(
             deferred=deferred,
         )
 
+    for defer in (False, True)[: 1 + bool(large)] if driver.is_speculating else ():
+        if driver.confirm(request := request_for(defer)):
+            _commit(driver.tape, request)
+            return request, large * defer
+    driver.squash("it ends in another way")
     for defer, mode in _attempts(driver, call, large):
         may_page = mode in (PlanMode.TILED, PlanMode.FORCED)
         if may_page and driver.start_paging(mode is PlanMode.TILED):
@@ -141,5 +146,5 @@ def _commit(tape: Tape, request: PlanRequest) -> None:
     """Makes later plans of this step treat the stand-ins as the chosen plan does."""
     for node, port in request.deferred:
         node.exposed.pop(port, None)
-    for kernel in tape.pending() if request.pinned else ():
+    for kernel in tape.kernels if request.pinned else ():
         kernel.replayable &= request.pinned.isdisjoint(kernel.writes)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import islice
 from typing import Literal
@@ -74,6 +74,11 @@ class Planning:
         if not self._is_capped:
             return self.budget
         return self.capacity + self.caution + int(self.budget * self._margin_share / 2)
+
+    @property
+    def for_copies(self) -> int:
+        """What a plan and the copies that guards make may fill together."""
+        return min(self.fullest, (self.capacity + self.budget) // 2)
 
     def budget_for(self, capacity: int) -> int:
         unfilled = self._least_margin + self.overhead + self.caution
@@ -183,11 +188,16 @@ def planning_within(budget: Limit, options: Options, machine: Machine) -> Planni
 
 
 def without_idle_room(device: Device, graph: Graph) -> Device:
-    """Other programs change the free space of a disk. Beyond what `graph` could ever fill, with
-    the padding of its blocks, that is no reason for a new plan."""
-    ample = GiB + 2 * sum(buffer.nbytes + buffer.streamed for buffer in graph.buffers)
+    """Other programs change the free space of a disk. Beyond what `graph` could ever fill,
+    that is no reason for a new plan."""
+    ample = ample_room(buffer.nbytes + buffer.streamed for buffer in graph.buffers)
     tiers = tuple(replace(tier, capacity=min(tier.capacity, ample)) for tier in device.tiers)
     return replace(device, tiers=tiers)
+
+
+def ample_room(sizes: Iterable[int]) -> int:
+    """Returns more than buffers of these sizes could fill of a tier, with their blocks' padding."""
+    return GiB + 2 * sum(sizes)
 
 
 def _same_ops(one: Graph, other: Graph) -> bool:

@@ -25,6 +25,7 @@ class Steps:
     def release(self) -> None:
         """Drops the traces, and has the machine closed whenever a step ends from now on."""
         self.is_released = True
+        self._driver.plan_cache.clear()
         self.traces.clear()
 
     def reserve_for_sources(self, nbytes: int) -> None:
@@ -58,6 +59,7 @@ class Steps:
         if stats.measured_peak > budget:
             self.cache.forget()
             self.traces.clear()
+            self._driver.plan_cache.clear()
             warn_of_excess(stats.measured_peak, budget)
             return
         if len(calls) == 1 and calls[0].signature and calls[0].recording:

@@ -1,11 +1,11 @@
 """Plans a tape with tiles, and remembers those plans."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
-from snugfit.capture.dataflow import ALL_LOWERED, TiledProgram, WholeLimit, build_dataflow
+from snugfit.capture.dataflow import ALL_LOWERED, Lowerer, TiledProgram, WholeLimit, build_dataflow
 from snugfit.capture.kernel import changed_in_place
 from snugfit.capture.program import ExtraMemory, Measurement, PlanRequest
 from snugfit.capture.rules import lowered
@@ -21,7 +21,7 @@ from snugfit.planner import Plan
 from snugfit.planner.tiling import Tiling, least_disk, least_tiling, may_beat, repriced, tile_within
 from snugfit.runtime.disk import typical_disk
 from snugfit.runtime.extents import BLOCK
-from snugfit.runtime.summaries import History
+from snugfit.runtime.summaries import HasNotes, History
 from snugfit.units import MiB
 
 GRAIN = MiB  # a tensor of this size is not worth cutting
@@ -91,6 +91,12 @@ class Tiler:
     def grain(self) -> int:
         return min(GRAIN, self.finer_grain or GRAIN)
 
+    @property
+    def state(self) -> Hashable:
+        """All that it has learnt, and that a choice of tiles depends on."""
+        whole = self._whole if self._tape.has_loops else None
+        return bool(self.tuned), self.shortfall, self._predicted, self.grain, whole
+
     def has_work(self) -> bool:
         """Returns whether any waiting kernel can be tiled."""
         return any(lowered(kernel, self.grain) != [kernel] for kernel in self._tape.pending())
@@ -106,13 +112,13 @@ class Tiler:
             return None
         while len(self._rooms) > _REMEMBERED_DRAWS:
             del self._rooms[next(iter(self._rooms))]
-        draws = self._rooms, whole, self._room_for_a_draw(extra)
-        limits = self.grain, self._planning.for_tensors, *draws
-        tiled = build_dataflow(self._tape, request, extra, measured, *limits)
+        lowerer = Lowerer(self.grain, whole, self._room_for_a_draw(extra), self._rooms)
+        budget = self._planning.for_tensors
+        tiled = build_dataflow(self._tape, request, extra, measured, budget, lowerer)
         if tiled and tiled.program.lost:
             raise changed_in_place(next(iter(tiled.program.lost)).site)
         if tiled:
-            self._annotate(tiled)
+            self.annotate(tiled)
         return tiled
 
     def whole_limits(self, extra: ExtraMemory, device: Device) -> list[WholeLimit]:
@@ -144,7 +150,7 @@ class Tiler:
         """Puts the lowered kernels on the tape, for a plan that is about to run."""
         if not self._tape.is_tiled and tiling.plan.planned_peak <= self._planning.capacity:
             self._predicted = max(self._predicted, tiling.plan.planned_peak)
-        self._whole = tiled.whole
+        self._whole = tiled.lowerer.whole
         tiled.install(self._tape)
 
     def _free(self, extra: ExtraMemory) -> int:
@@ -162,14 +168,13 @@ class Tiler:
         """Gives up plain PyTorch's numbers for the largest random ops. Returns whether it did."""
         if self._planning.limit is None or self.finer_grain or not tiled.redraw():
             return False
-        self._annotate(tiled)
+        self.annotate(tiled)
         return True
 
-    def _annotate(self, tiled: TiledProgram) -> None:
-        kernels = {op: it for op, it in tiled.kernels.items() if isinstance(it, TileKernel)}
-        kept = {slot.value for slot in self._tape.slots.values() if slot.saves}
-        saved = {buffer for buffer, value in tiled.program.activations.items() if value in kept}
-        self._history.annotate(tiled.flow, kernels, len(tiled.program.kernels), saved)
+    def annotate(self, tiled: TiledProgram, kernels: Mapping[int, HasNotes] | None = None) -> None:
+        """Gives notes to the program's kernels for tiles, or to those that stand for them."""
+        own = {op: it for op, it in tiled.kernels.items() if isinstance(it, TileKernel)}
+        self._history.annotate(tiled.flow, kernels or own, tiled.program.sync_point, tiled.saved)
 
     def must_cut(self, most_elements: int) -> bool:
         """Returns whether a waiting kernel has a rule, and a tensor that is too wide to be given to

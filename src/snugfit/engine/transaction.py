@@ -34,6 +34,7 @@ class Transaction:
         return self
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        self._driver.expect(None)
         if self._is_open:
             self._driver.stop()
             with settings.bare():
