@@ -25,6 +25,8 @@ def adopt(tape: Tape, tensors: Sequence[Tensor], site: Site) -> Slot | None:
     reads the page from here on. None while a recorded change of them has yet to run."""
     storage = storage_of(tensors[0])
     slot = tape.slots.get(key_of(storage))
+    if slot and slot.value in tape.archive.read:
+        tape.restore()
     if slot and slot.value.storage is None:
         return None
     if not slot or slot.value.outdated:

@@ -42,7 +42,7 @@ class BackwardPass(ABC, Generic[Gradient]):
         waiting, inside = self._waiting, set(nodes)
         unsent = Counter(flow.target for node in nodes for flow in node.flows)
         outside: dict[Derivative | Elsewhere, None] = {}
-        for node, port in _seeded(nodes):
+        for node, port in seeded(nodes):
             if (node, port) not in unseeded and (seed := self._seed(node, port)) is not None:
                 waiting.setdefault(node, {})[port] = seed
         for node in nodes:
@@ -66,7 +66,7 @@ class BackwardPass(ABC, Generic[Gradient]):
             self._leave(waiting.pop(due).values())
 
 
-def _seeded(nodes: Sequence[Derivative]) -> Iterable[Port]:
+def seeded(nodes: Sequence[Derivative]) -> Iterable[Port]:
     """Yields the outputs that get a gradient. Those that a scalar loss was made from get none."""
     behind_loss: set[Target] = set()
     for node in nodes:

@@ -32,7 +32,7 @@ class BackwardTrace(NamedTuple):
 
 def trace_backward(saver: Saver, nodes: Iterable[Node], planned: Collection[Port]) -> BackwardTrace:
     """The gradients for `planned` outputs will come from ops that are recorded too."""
-    tape, found = saver.tape, _with_earlier_calls(nodes)
+    tape, found = saver.tape, _with_earlier_calls(nodes, set(saver.tape.derivatives()))
     traced = _TracedPass(tape, found, planned)
     with (
         tape.set_aside() as kernels,
@@ -51,10 +51,11 @@ def _refuse(sync_point: SyncPoint) -> None:
     raise NotImplementedError
 
 
-def _with_earlier_calls(nodes: Iterable[Node]) -> dict[Derivative, Node]:
+def _with_earlier_calls(nodes: Iterable[Node], on_tape: set[Derivative]) -> dict[Derivative, Node]:
     found, stack = dict[Derivative, Node](), list(nodes)
     while stack:
-        if (derivative := derivative_of(node := stack.pop())) and derivative not in found:
+        derivative = derivative_of(node := stack.pop())
+        if derivative and derivative in on_tape and derivative not in found:
             found[derivative] = node
             stack += [target for target, _ in node.next_functions if target is not None]
     return found

@@ -7,7 +7,7 @@ A region that turns out to have changed is replaced by its copy, which plans the
 activation. With no copy, a step that needs the old bytes is refused.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -282,6 +282,44 @@ class Guards:
             self._check_replays(lambda kernel, guard: kernel in planned or guard.value in needed)
         return self._replaced > count
 
+    def hand_over(
+        self,
+        current: Container[Value],
+        needed: Container[Value],
+        unsaved: Container[Value],
+        earlier: Mapping[Key, Guard],
+        room: int,
+    ) -> list[Guard]:
+        """Returns guards for kernels that leave the tape, and stay armed until those come back.
+
+        `earlier` ones are shared if they still hold. Copies take no more than `room`.
+        """
+        shared, self._guards = {key for key, it in self._guards.items() if it.is_shared}, {}
+        with settings.bare():
+            for key in self._read_by_recipes(current):
+                if (guard := earlier.get(key)) and not guard.has_changed():
+                    self._guards[key] = guard
+                elif guard := self._add(*key, is_shared=True):
+                    guard.is_shared = key in shared
+                    if not (guard.is_shared or guard.storage.device.type == "cpu"):
+                        guard.flag = WriteFlag.on(guard.storage)
+                if guard:
+                    guard.lower_flag()
+        guards, self._guards = list(self._guards.values()), {}
+        self._room = min(room, self.space.room()) if self.space else 0
+        self._copy_all([it for it in guards if it.value in needed], unsaved)
+        self._room, self._unchecked = None, []
+        return guards
+
+    def take_back(self, groups: list[tuple[list[Guard], list[Kernel]]]) -> None:
+        """Takes over from `hand_over`, for these kernels, before they are on the tape again."""
+        self._check(self._guards.values())
+        changed = set(changed_among({guard for guards, _ in groups for guard in guards}))
+        for guards, kernels in groups:
+            self.replace([guard for guard in guards if guard in changed], kernels)
+            for guard in (guard for guard in guards if guard not in changed):
+                self._guards.setdefault((guard.value, guard.region), guard)
+
     def before_planning(self) -> None:
         """Limits what a new plan in a backward pass may recompute to what is known unchanged."""
         for kernel, guard in self._unchecked:
@@ -377,19 +415,20 @@ class Guards:
         return [key for key in dict.fromkeys(keys) if key[0] in values and key[1].stop]
 
     def _check(self, guards: Iterable[Guard]) -> None:
-        with settings.bare():
-            changed = [guard for guard in guards if guard.has_changed()]
+        changed = changed_among(guards)
         self._is_refilled |= any(guard.copy for guard in changed)
         self.replace(changed)
 
-    def replace(self, guards: list[Guard]) -> None:
-        """Makes the kernels that read these regions read their copies."""
+    def replace(self, guards: list[Guard], kernels: list[Kernel] | None = None) -> None:
+        """Makes kernels, by default all, read the copies of these regions in their place."""
         if not guards:
             return
         self._replaced += len(guards)
         by_key = {(guard.value, guard.region): guard for guard in guards}
-        for key in by_key:
-            self._guards.pop(key, None)
+        if kernels is None:
+            kernels = self._kernels()
+            for key in by_key:
+                self._guards.pop(key, None)
         lost: dict[Value, Value] = {}
         for guard in guards:
             if guard.copy:
@@ -406,8 +445,8 @@ class Guards:
                 return Ref(guard.copy, guard.region.in_copy(ref.layout))
             return Ref(lost[ref.value], ref.layout)
 
-        redirect(self._kernels(), {guard.value for guard in guards}, replaced)
-        for kernel in self._kernels() if lost else ():
+        redirect(kernels, {guard.value for guard in guards}, replaced)
+        for kernel in kernels if lost else ():
             if not kernel.done and (gone := set(lost.values()).intersection(kernel.reads)):
                 raise UnsupportedError(
                     f"A tensor that {describe_site(kernel.site)} reads was changed through numpy "
@@ -415,6 +454,11 @@ class Guards:
                     f"room for a copy of its {format_bytes(gone.pop().nbytes)}. Use a new array "
                     "for the new values, or raise the budget."
                 )
+
+
+def changed_among(guards: Iterable[Guard]) -> list[Guard]:
+    with settings.bare():
+        return [guard for guard in guards if guard.has_changed()]
 
 
 def _regions_read(kernel: Kernel) -> Iterator[Key]:

@@ -68,6 +68,8 @@ class Saver:
         if self._is_inferring:
             return self.tape.formulas.unpack(saved)
         saved.check_unchanged()
+        if saved.slot and key_of(saved.slot.storage) not in self.tape.slots:
+            self.tape.restore()
         if self.log:
             self.log.obstruct("it runs a backward pass of its own")
         if (leaf := saved.leaf) is not None and saved.slot:

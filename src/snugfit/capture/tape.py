@@ -14,9 +14,11 @@ from snugfit._torch import settings
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import key_of, storage_key, storage_of, storage_users, version_of
 from snugfit.capture import aliases, paged, recipes
+from snugfit.capture.archive import Archive, ArchivedCalls
+from snugfit.capture.backward_pass import seeded
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.formulas import Formulas
-from snugfit.capture.guards import Guards, redirect
+from snugfit.capture.guards import Guards, changed_among, redirect
 from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.prediction import Predictor
 from snugfit.capture.stand_in import StandIn
@@ -84,6 +86,7 @@ class Tape:
         self.lent: dict[int, StorageWeakRef] = {}  # real only because some code needed their memory
         self.reclaimed: set[Value] = set()  # activations that were lent, and have no recipe
         self._sources: set[Value] = set()  # what dropped tensors would be recomputed from
+        self.archive = Archive[Held]()
         self._awaited: set[Value] = set()
         self._is_paused = False
 
@@ -116,6 +119,10 @@ class Tape:
         """Those whose autograd nodes are alive, in the order that autograd would run them."""
         alive = [found for ref in self._derivatives if (found := ref())]
         return sorted(alive, key=lambda derivative: -derivative.sequence)
+
+    def expected(self) -> list[Derivative]:
+        """Those that a backward pass is expected to run."""
+        return [node for node in self.derivatives() if not node.spent]
 
     def add_derivatives(self, derivatives: list[Derivative]) -> None:
         self._derivatives = list(map(weakref.ref, self.derivatives() + derivatives))
@@ -153,7 +160,7 @@ class Tape:
 
     def slot_of(self, tensor: Tensor) -> Slot:
         key = storage_key(tensor)
-        if not (slot := self.slots.get(key)):
+        if not (slot := self.slots.get(key) or self.recall(key)):
             storage = storage_of(tensor)
             slot = self.slots[key] = Slot(self._external(storage, Layout.of(tensor)), storage)
             self.new_slots.append(slot)
@@ -181,6 +188,8 @@ class Tape:
     def overwrite(self, slot: Slot, site: Site, is_final: bool = False) -> Change:
         """`is_final` if the kernel that does it will never run again."""
         old = slot.value
+        if old in self.archive.read:
+            self.restore()
         self.guards.check_value(old)
         if slot.is_page and old in self._sources:
             self.guards.keep_page(old)
@@ -370,6 +379,7 @@ class Tape:
         }
         own = sum(value.nbytes for value in here if not value.external)
         own += sum(value.nbytes for value in self.old_versions(here))
+        own += self.archive.nbytes
         own += sum(kernel.state_bytes(self.device) for kernel in self.kernels if kernel.draw)
         return own + sum(
             nbytes
@@ -379,6 +389,7 @@ class Tape:
 
     def end_step(self) -> None:
         """From here on, inputs and outputs that the user keeps are the user's."""
+        self.restore()
         self.prune()
         if outputs := {key: held for key, held in self.held.items() if held.kind is Kind.OUTPUT}:
             self._last_outputs = outputs
@@ -424,7 +435,7 @@ class Tape:
         self.slots = {
             key: slot
             for key, slot in self.slots.items()
-            if slot.saves or slot.visible or key in read
+            if slot.saves or slot.visible or key in read or key in self.archive.keys
         }
         self.new_slots = [slot for slot in self.new_slots if slot.saves or slot.visible]
         self.held = {key: held for key, held in self.held.items() if not held.storage.expired()}
@@ -436,15 +447,18 @@ class Tape:
         with no_torch_function():
             for tensor in tensors_in(inputs):
                 for storage in storages_in(tensor):
-                    slot = self.slots.get(key_of(storage))
+                    slot = self.slots.get(key_of(storage)) or self.recall(key_of(storage))
                     if not slot or slot.value.external:
                         # A batch may be a slice of a whole data set, which is the user's.
                         own = tensor.nbytes if is_ordinary(tensor) else storage.nbytes()
                         self.hold(storage, Kind.INPUT, own)
         for slot in self.slots.values():
-            if slot.value.external and slot.value.outdated:
-                slot.value.gone, slot.value.version_counter = True, None
-                slot.value = self._external(slot.storage, slot.value.layout)
+            self._renew_if_outdated(slot)
+
+    def _renew_if_outdated(self, slot: Slot) -> None:
+        if slot.value.external and slot.value.outdated:
+            slot.value.gone, slot.value.version_counter = True, None
+            slot.value = self._external(slot.storage, slot.value.layout)
 
     def end_call(self) -> None:
         self._step_changes += [pair for pair in self._changes if pair[1].old.kind is Kind.WEIGHT]
@@ -488,3 +502,76 @@ class Tape:
             )
             slot.value = old
         self._changes = []
+
+    # The archive
+
+    def may_be_archived(self) -> bool:
+        """Returns whether only a backward pass can still ask for what the calls have made."""
+        is_special = self.guards.snapshots or self.reclaimed or self.lent
+        return not (is_special or self.visible() or self.pending())
+
+    def move_to_archive(self, room_for_copies: int, is_evicted: bool = False) -> None:
+        """Leaves only weights and pages on the tape. Call this between two calls, with no pause."""
+        self.prune()
+        nodes, before, slots = self.derivatives(), self.in_memory(), self.slots
+        sources = recipes.sources(self.kernels, recipes.awaiting_backward(nodes))
+        current = {slot.value for slot in slots.values() if slot.value.external}
+        own = {value for value in self.values() if value.kind is Kind.ACTIVATION}
+        earlier = self.archive.guards, room_for_copies - self.archive.copied
+        guards = self.guards.hand_over(current, sources, self.unsaved(), *earlier)
+        activations = {key: slot for key, slot in slots.items() if slot.value in own}
+        parts = self.kernels, activations, self._derivatives, self._step_changes
+        calls = ArchivedCalls(*parts, sources, guards)
+        calls.movable = sum(it.nbytes for it in own if it.storage is not None)
+        calls.seeds = sum(node.exposed[port].nbytes for node, port in seeded(nodes))
+        for value in own:
+            if place := value.copy or value.blocks:
+                calls.stored[place.tier] += value.nbytes
+        self.kernels, self._derivatives, self._step_changes, self._sources = [], [], [], set()
+        self.slots = {key: slot for key, slot in slots.items() if key not in activations}
+        for key in {*self.held, *(value.key for value in current)} - self.weights.keys():
+            slot, held = self.slots.pop(key, None), self.held.pop(key, None)
+            nbytes = held.nbytes if held else self.counted(slot.value) if slot else 0
+            self.archive.add_external(key, slot, held, nbytes)
+        calls.nbytes = max(0, before - self.in_memory())
+        self.archive.add(calls, is_evicted)
+
+    def recall(self, key: int) -> Slot | None:
+        """Takes one of the user's tensors out of the archive, if it is there."""
+        slot, held = self.archive.take_external(key)
+        if held:
+            self.held.setdefault(key, held)
+        if slot:
+            self._renew_if_outdated(self.slots.setdefault(key, slot))
+        return slot
+
+    def restore_oldest(self, nbytes: int) -> bool:
+        """Takes calls with `nbytes` of activations out of the archive, only for a plan to evict
+        those. If what they have read has changed, it takes all calls, and returns False."""
+        taken = self.archive.take_oldest(nbytes)
+        if changed_among({guard for calls in taken for guard in calls.guards}):
+            self.restore(taken)
+            return False
+        kernels = (kernel for calls in taken for kernel in calls.kernels)
+        self._put_back(taken, {value.key for kernel in kernels for value in kernel.reads})
+        return True
+
+    def restore(self, also: Iterable[ArchivedCalls] = ()) -> None:
+        """Puts all that is in the archive on the tape again."""
+        if self.archive or also:
+            archived, keys = self.archive.contents()
+            archived += also
+            self.guards.take_back([(calls.guards, calls.kernels) for calls in archived])
+            self._put_back(archived, keys)
+            self.archive = Archive()
+
+    def _put_back(self, archived: list[ArchivedCalls], keys: Iterable[int]) -> None:
+        self.kernels[:0] = [kernel for calls in archived for kernel in calls.kernels]
+        self.slots = {k: slot for it in archived for k, slot in it.slots.items()} | self.slots
+        nodes = [ref for calls in archived for ref in calls.derivatives]
+        self._derivatives = nodes + self._derivatives
+        self._earlier_derivatives = nodes + self._earlier_derivatives
+        self._step_changes[:0] = [pair for calls in archived for pair in calls.changes]
+        self._sources.update(*(calls.sources for calls in archived))
+        for key in keys:
+            self.recall(key)

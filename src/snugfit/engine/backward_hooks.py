@@ -52,9 +52,6 @@ class BackwardHooks:
         """Autograd tells nobody when an exception ends a pass."""
         return self.active and autograd.current_pass() == -1
 
-    def expected(self) -> list[Derivative]:
-        return [node for node in self._driver.tape.derivatives() if not node.spent]
-
     def replays(self) -> list[Kernel]:
         """Returns the kernels that the rest of the plan counts on running."""
         program, executor = self._driver.program, self._driver.executor
@@ -98,6 +95,8 @@ class BackwardHooks:
     def _run_pass(self, run: Pass, reach: Reach) -> Any:
         """Records the pass if the step is tiled or paged. However it ends, the cap is lifted."""
         driver = self._driver
+        if driver.tape.archive:
+            driver.restore_calls()
         backward_capture = next(
             (node.backward_capture for node in driver.tape.derivatives() if node.backward_capture),
             None,
@@ -124,7 +123,7 @@ class BackwardHooks:
             self._begin()
         if not driver.tracker.is_open:
             arriving = [gradient for gradient in gradients if gradient is not None]
-            driver.open_tracker(sum(bytes_by_storage(arriving, driver.tape.device).values()))
+            driver.reopen_tracker(sum(bytes_by_storage(arriving, driver.tape.device).values()))
         self._visited.append(node)
         if not self._is_planned(node):
             self.replan()
@@ -168,7 +167,7 @@ class BackwardHooks:
         driver, current = self._driver, self._visited[-1]
         driver.stop()
         self._planned, self._planned_by, self._measuring = [], None, None
-        coming = {node for node in self.expected() if node.sequence < current.sequence}
+        coming = {node for node in driver.tape.expected() if node.sequence < current.sequence}
         stack = [*self._visited, *coming]
         while stack:
             for target, *_ in stack.pop().flows:

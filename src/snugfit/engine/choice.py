@@ -17,7 +17,6 @@ from snugfit.engine.costs import Costs
 from snugfit.engine.planning import Planning
 from snugfit.engine.protocols import SharedPlanning
 from snugfit.engine.tiler import Tiler
-from snugfit.graph import Graph
 from snugfit.graph.lifetimes import plain_peak, without_spare_outputs
 from snugfit.planner import Plan, with_headroom
 from snugfit.planner.tiling import Tiling
@@ -68,10 +67,16 @@ class PlanInputs:
         own = extra.state, extra.optimizer_workspace or 0, extra.lingering
         return *own, sum(tape.weights.values()), held
 
+    @property
+    def free(self) -> int:
+        """The bytes that are left for what is on the tape."""
+        taken = self.extra.state + self.extra.lingering + sum(self.tape.weights.values())
+        return self.planning.capacity - taken
+
     @cached_property
     def rooms(self) -> list[int]:
         """The capacity of each slower tier."""
-        return [tier.capacity for tier in self.costs.device(0).tiers]
+        return [tier.capacity for tier in self._device(0).tiers]
 
     def program(self, measured: bool = True) -> Program:
         return build(self.tape, self.request, self.extra, self.costs.measured if measured else {})
@@ -80,19 +85,24 @@ class PlanInputs:
         return self.tiler.program(self.request, self.extra, self.costs.measured, whole)
 
     def device(self, program: Program) -> Device:
-        return self.costs.device(len(program.activations))
+        return self._device(len(program.activations))
+
+    def _device(self, buffers: int) -> Device:
+        device, taken = self.costs.device(buffers), self.tape.archive.stored
+        tiers = (replace(it, capacity=max(0, it.capacity - taken[it.name])) for it in device.tiers)
+        return replace(device, tiers=tuple(tiers)) if taken else device
 
     def bookkeeping(self, program: Program) -> int:
-        return bookkeeping(program.graph) * self.shares_ram
+        return bookkeeping(len(program.graph.ops)) * self.shares_ram
 
     def without_lingering(self) -> "PlanInputs":
         """Returns these inputs without the last step's outputs, which are the user's to keep."""
         return replace(self, extra=self.extra._replace(lingering=0))
 
 
-def bookkeeping(graph: Graph) -> int:
-    """Returns the host memory that the records of a long step take, by an estimate."""
-    nbytes = _BYTES_PER_OP * len(graph.ops)
+def bookkeeping(ops: int) -> int:
+    """Returns the host memory that the records of so many ops take, by an estimate."""
+    nbytes = _BYTES_PER_OP * ops
     return nbytes if nbytes > _NOTABLE else 0
 
 

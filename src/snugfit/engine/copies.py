@@ -37,7 +37,9 @@ class CopySpace:
             if method := before_step():
                 method(optimizer)
 
-        if (self._warm() or self._driver.tape.guards).lacks_copies and not self._hook:
+        tape = self._driver.tape
+        is_at_risk = (self._warm() or tape.guards).lacks_copies or tape.archive
+        if is_at_risk and not self._hook:
             self._hook = register_optimizer_step_pre_hook(hook)
 
     def stop_watching(self) -> None:
@@ -53,6 +55,8 @@ class CopySpace:
         storages = bytes_by_storage(trained, tape.device)
         if warm := self._warm():
             warm.before_change(storages)
+        if not tape.archive.keys.isdisjoint(storages):
+            self._driver.restore_calls()
         tape.guards.store_copies(storages)
 
     def capacity(self) -> int:

@@ -41,6 +41,7 @@ from snugfit.engine.profiler import StepLog
 from snugfit.engine.progress import Progress
 from snugfit.engine.protocols import SharedPlanning
 from snugfit.engine.refusal import refusal
+from snugfit.engine.resident_bytes import ResidentBytes
 from snugfit.engine.speculation import Speculation
 from snugfit.engine.tiler import Tiler, Timings
 from snugfit.engine.unplanned import growth_in_order
@@ -54,6 +55,8 @@ from snugfit.runtime.machine import Machine
 from snugfit.units import MiB, format_bytes
 
 _FIRST_CAUTION, _MOST_CAUTION = 32, 4  # one part of the budget in so many; each failure doubles it
+
+_ARCHIVE_STEPS = 32
 
 _log = logging.getLogger("snugfit")
 
@@ -89,6 +92,7 @@ class Driver:
         self.start_paging: Callable[[bool], bool] = lambda _: False
         self.persistent = PersistentMemory({}, 0, 0, None)
         self.unplanned = 0  # bytes held by calls on the eager fast path, and by mapped files
+        self.growth = 0  # bytes that the calls of the last plan take in plain PyTorch
         self.has_fitted = False  # a step has been completed within this budget
         self.steps = 0  # that have been completed
         self.log: StepLog | None = None  # of a step that is profiled
@@ -100,6 +104,7 @@ class Driver:
         self.wrappers: WeakSet[Wrapper] = WeakSet()  # of its backward passes
         self._plan_log, self.plan_cache = PlanLog(), PlanCache()
         self._call: CallKey | None = None  # that is being recorded
+        self._resident: ResidentBytes | None = None
         self._may_speculate = False
         self._speculation: tuple[Speculation, StepStats] | None = None  # and the stats before it
         self._is_alone, self._refusals_learnt = False, 0
@@ -130,6 +135,16 @@ class Driver:
         self.make_room()
         self._open_tracker(extra)
 
+    def reopen_tracker(self, extra: int) -> None:
+        """Does so between two nodes of a backward pass, which may come after each of many calls."""
+        if not (self.executor and self.program) or self.tape.is_paging:
+            return self.open_tracker(extra)
+        if not self._resident:
+            self._resident = ResidentBytes(self.tape, self.executor, self.program.activations)
+        self._count_persistent()
+        counted = self.persistent.present + self.unplanned + self._resident.count() + extra
+        return self.tracker.open(counted, self.planning.budget, self.planning.limit is not None)
+
     def _open_tracker(self, extra: int = 0) -> None:
         ceiling = budget = self.planning.budget
         if self.tape.is_paging and self.machine.backend.shares_ram:
@@ -141,6 +156,10 @@ class Driver:
 
     def _in_memory(self) -> int:
         return self.persistent.present + self.unplanned + self.tape.in_memory()
+
+    def room(self) -> int:
+        """Returns the bytes that a plan could fill besides what is in memory now."""
+        return self._inputs(PlanRequest()).free - self.tape.in_memory() + self.tape.archive.nbytes
 
     def make_room(self, nbytes: int = 0) -> None:
         """Pages fill whatever room a plan leaves, and something new may need it."""
@@ -201,6 +220,9 @@ class Driver:
     def _inputs(self, request: PlanRequest, must_run: bool = False) -> PlanInputs:
         persistent, lingering = self.persistent, self.tape.lingering()
         state = persistent.state + persistent.state_to_come + self.unplanned
+        if archive := self.tape.archive:  # rounded up, so that several calls share a plan
+            unit = max(1, self.planning.capacity // _ARCHIVE_STEPS * bool(self._call))
+            state += -(-(archive.nbytes + archive.seeds) // unit) * unit
         extra = ExtraMemory(state, persistent.optimizer_workspace, lingering, self.drops_outputs)
         planners = self.costs, self.planning, self.tiler, self.machine.backend.shares_ram
         sharing = self.sharing if self._shares else None
@@ -245,6 +267,8 @@ class Driver:
         (program, plan, plain, tiling), planning = choice, self.planning
         if tiling:
             plan = replace(plan, untiled_peak=plain)
+        if self._call:
+            self.growth = plain - planning.capacity + self._inputs(PlanRequest()).free
         if planning.limit is None:
             planning.rise_to(plan.planned_peak)
         self._plan_log.note(choice.plan, program.graph, planning.capacity)
@@ -352,6 +376,13 @@ class Driver:
         self.plan_cache.refresh(speculation.plan)
         self._install(speculation.choice)
         return True
+
+    def restore_calls(self) -> None:
+        """Puts archived calls on the tape again, while the user has control."""
+        self.stop()
+        self.tape.resume()
+        self.tape.restore()
+        self.tape.pause(with_stand_ins=True)
 
     def whole(self, request: PlanRequest) -> Program:
         """Returns the step as plain PyTorch runs it."""
@@ -488,4 +519,4 @@ class Driver:
             self.tracker.stats.take_back(stats)
         if self.tiling:
             self.page_store.settle()
-        self.program = self.executor = self.tiling = None
+        self.program = self.executor = self.tiling = self._resident = None

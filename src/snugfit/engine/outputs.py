@@ -95,6 +95,11 @@ def attempt(
         if driver.start(request := request_for(defer), mode):
             _commit(driver.tape, request)
             return request, large * defer
+        if driver.tape.archive.movable:  # to evict those calls is better than any later attempt
+            break
+    if driver.tape.archive:
+        driver.tape.restore()
+        return attempt(driver, saver, call._replace(expected=driver.tape.expected()))
     if driver.start_paging(False):
         return attempt(driver, saver, call)
     deferring = request_for(True) if large else None

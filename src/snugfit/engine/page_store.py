@@ -46,7 +46,7 @@ class PageStore:
         return written
 
     def _room(self) -> dict[str, int]:
-        used: Counter[str] = Counter()
+        used = Counter(self._tape.archive.stored)
         for value in self._tape.values():
             if place := value.copy or value.blocks:
                 used[place.tier] += whole_blocks(value.nbytes)

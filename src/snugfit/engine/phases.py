@@ -68,6 +68,8 @@ class Phases:
         self._after_work = then or (self._after_work if outer is StepPhase.WORKING else outer)
         try:
             self._driver.stop()
+            if then is not StepPhase.AWAITING_BACKWARD:  # only a call leaves earlier ones alone
+                self._tape.restore()
             yield
         finally:
             if outer is not StepPhase.WORKING:
@@ -92,6 +94,8 @@ class Phases:
     def _before_node(self) -> None:
         if self.phase is not StepPhase.WORKING:
             self.phase = StepPhase.BACKWARD
+            if self._tape.archive:
+                self._driver.restore_calls()
         self._resume(is_in_backward=True)
 
     def clear_up(self) -> None:

@@ -23,7 +23,7 @@ from snugfit.capture.signature import Signature
 from snugfit.capture.sources import is_source, resident_bytes
 from snugfit.capture.stand_in import Owner
 from snugfit.capture.tape import SyncPoint
-from snugfit.engine import outputs
+from snugfit.engine import archiving, outputs
 from snugfit.engine.driver import Driver, PlanMode
 from snugfit.engine.footprint import Footprint
 from snugfit.engine.phases import Phases
@@ -53,9 +53,13 @@ class Scope(NamedTuple):
         self, sync_point: SyncPoint, unseen: str | None = None, must_run: bool = False
     ) -> None:
         """Plans what is on the tape, and runs it up to the sync point."""
-        request = PlanRequest(sync_point)
+        request, tape = PlanRequest(sync_point), self.driver.tape
+        if tape.archive.movable and not self.driver.start(request, PlanMode.WHOLE):
+            tape.restore()
         while not self.driver.start(request, PlanMode.FORCED if must_run else PlanMode.ANY):
-            if not self.paging.start(only_if_heavy=False):
+            if tape.archive:
+                tape.restore()
+            elif not self.paging.start(only_if_heavy=False):
                 raise self.driver.refusal(request, unseen)
         self.driver.run_to(sync_point)
 
@@ -83,6 +87,8 @@ class PlannedCall:
         """Call this in the phase `WORKING`."""
         driver, tape, steps = self._driver, self._tape, self._steps
         given = list(filterfalse(is_source, (*args, *kwargs.values())))
+        if len(steps.calls) >= archiving.PLANNED_TOGETHER and not self._must_run:
+            archiving.archive_earlier_calls(driver, len(steps.calls), given)
         tape.aliased = possibly_shared(self._model, given, tape.slots)
         if not self._must_run:
             tape.drop_void_snapshots()
@@ -151,7 +157,8 @@ class PlannedCall:
             weights = self._model.parameters
             return self._phases.follow(trace, weights, lambda it: recorder(it.pack, warm=it)), None
         log = OpLog() if signature and memory and traces.wants(signature) else None
-        kind = signature.kind if signature else torch.is_grad_enabled(), len(self._steps.calls)
+        earlier = min(len(self._steps.calls), archiving.PLANNED_TOGETHER)
+        kind = signature.kind if signature else torch.is_grad_enabled(), earlier
         self._key = (
             None if self._must_run else CallKey(kind, 0, signature.sizes if signature else ())
         )
@@ -199,7 +206,7 @@ class PlannedCall:
         stats.referenced_peak = max(stats.referenced_peak, self._before + self._sites.most())
         branches = "the model branches on its data, and other data may need more"
         unseen = branches if self._sync_points else self._unseen
-        expected = self._phases.backward.expected()
+        expected = self._tape.expected()
         call = outputs.Call(nodes, expected, unseen, self._must_run, bool(self._unseen))
         self._scope.paging.claim_all()  # the call may have given a weight new data
         outputs.deliver(driver, saver, call, self._scope.owner, self._scope.agree)

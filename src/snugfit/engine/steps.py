@@ -41,7 +41,10 @@ class Steps:
 
     def forget_dropped_calls(self) -> None:
         if self.calls:
+            count = len(self.calls)
             self.calls = [call for call in self.calls if not call.node or call.node()]
+            if len(self.calls) < count and self._driver.tape.archive:
+                self._driver.restore_calls()
             if not self.awaits_backward:
                 self.discard()
 

@@ -83,7 +83,7 @@ class TracePlanner:
     def _plan(self, recording: Recording, graph: Graph) -> Plan | None:
         """Uses the margin only where the recorded step has had to."""
         planning, device = self._planning, self._driver.costs.device(len(graph.buffers))
-        overhead, plan = bookkeeping(graph) * self._driver.machine.backend.shares_ram, None
+        overhead, plan = bookkeeping(len(graph.ops)) * self._driver.machine.backend.shares_ram, None
         if overhead:
             plan = planning.within(graph, device, room_beside(overhead, planning.capacity))
         plan = plan or planning.plan(graph, device)
