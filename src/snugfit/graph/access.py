@@ -50,11 +50,8 @@ def bulk(tensors: list[int], workspace: int) -> int:
 class Span(NamedTuple):
     """An affine map from one axis of the domain to one axis of an operand.
 
-    Position `i` on an axis of the domain needs the positions from `(i * step + low)
-
-    per` to `(i * step + high)
-
-    per` of an operand, as far as those exist.
+    Position `i` on an axis of the domain needs the positions from `(i * step + low) // per` to
+    `(i * step + high) // per` of an operand, as far as those exist.
 
     The defaults are a pointwise op. `step` is the stride of a window, `per` of an inverse one.
     """

@@ -95,6 +95,11 @@ class Graph(NamedTuple):
     stored: tuple[tuple[int, str], ...] = ()  # buffers with a copy in a slower tier at the start
     done: int = 0
 
+    @property
+    def pending(self) -> range:
+        """The ops that have yet to run."""
+        return range(self.done, len(self.ops))
+
     def backward_of(self, op: int) -> list[int]:
         return [index for index, other in enumerate(self.ops) if other.owner == op]
 

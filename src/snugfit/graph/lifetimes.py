@@ -25,26 +25,30 @@ def live_bytes(graph: Graph, order: Sequence[int], *, evict_idle: bool = False) 
     born = {b: position for position, op in enumerate(order) for b in graph.ops[op].writes}
     change = [0] * (len(order) + 1)
     for index, (buffer, read_at) in enumerate(zip(graph.buffers, uses(graph, order), strict=True)):
-        if not (read_at or index in born or buffer.kind.lasting):
-            continue
-        start = born.get(index, 0)
-        end = len(order) if buffer.kind.lasting else max(read_at, default=start) + 1
-        # Until its op ends, an overwriting buffer is counted as the one that it overwrites.
-        start += index in born and buffer.overwrites is not None
-        spans = [(start, end)]
-        if evict_idle and buffer.kind.movable:
-            allocated_at = [start] if index in born and buffer.overwrites is None else []
-            spans = [(position, position + 1) for position in allocated_at + read_at]
-        for first, stop in spans:
-            change[first] += buffer.nbytes
-            change[stop] -= buffer.nbytes
+        nbytes, kind, start = buffer.nbytes, buffer.kind, born.get(index)
+        if evict_idle and kind.movable:
+            is_allocated = start is not None and buffer.overwrites is None
+            for position in [born[index], *read_at] if is_allocated else read_at:
+                change[position] += nbytes
+                change[position + 1] -= nbytes
+        elif (is_lasting := kind.lasting) or read_at or start is not None:
+            last = read_at[-1] if read_at else start or 0
+            # Until its op ends, an overwriting buffer is counted as the one that it overwrites.
+            change[0 if start is None else start + (buffer.overwrites is not None)] += nbytes
+            change[len(order) if is_lasting else last + 1] -= nbytes
     totals = accumulate(change)
     return [total + graph.ops[op].workspace for op, total in zip(order, totals, strict=False)]
 
 
 def plain_peak(graph: Graph) -> int:
     """Returns the most memory that the ops still to run would take in plain PyTorch."""
-    return max(live_bytes(graph, range(graph.done, len(graph.ops))), default=0)
+    return max(live_bytes(graph, graph.pending), default=0)
+
+
+def least_peak(graph: Graph, order: Sequence[int]) -> int:
+    """Returns the memory that ops in this order need with all that can move out of their way."""
+    at_start = sum(graph.buffers[buffer].nbytes for buffer in graph.resident)
+    return max([at_start, *live_bytes(graph, order, evict_idle=True)])
 
 
 def without_spare_outputs(graph: Graph) -> Graph:

@@ -43,7 +43,7 @@ class Peak(NamedTuple):
 
 def eager_steps(graph: Graph) -> tuple[Step, ...]:
     """Returns plain PyTorch's steps: each op once, and each buffer freed after its last use."""
-    order = range(graph.done, len(graph.ops))
+    order = graph.pending
     read_at, steps = uses(graph, order), list[Step]()
     for position, index in enumerate(order):
         op = graph.ops[index]

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
 
 from snugfit.cost import Tier
 from snugfit.planner.problem import Problem
@@ -31,12 +30,9 @@ class Policy:
     early: Mapping[int, int] = field(default_factory=dict)
 
 
-class Eviction(NamedTuple):
-    seconds: float
-    tier: Tier | None = None  # where to store it first; None if it is dropped or has a copy
-
-
-IMPOSSIBLE = Eviction(inf)
+# Seconds, and the tier to store the buffer in first: None if it is dropped or has a copy.
+Eviction = tuple[float, Tier | None]
+IMPOSSIBLE: Eviction = inf, None
 
 
 class TierUsage:
@@ -44,8 +40,7 @@ class TierUsage:
 
     def __init__(self, problem: Problem) -> None:
         self._size = problem.size
-        self._tiers = problem.device.tiers
-        by_name = {tier.name: tier for tier in self._tiers}
+        by_name = {tier.name: tier for tier in problem.device.tiers}
         self.copies = {buffer: by_name[name] for buffer, name in problem.graph.stored}
         self._used = dict.fromkeys(by_name, 0)
         for buffer, tier in self.copies.items():
@@ -56,9 +51,8 @@ class TierUsage:
         self._idle_from = dict.fromkeys(by_name, 0.0)
         self._last_discard = dict.fromkeys(by_name, 0)
 
-    def with_room(self, buffer: int) -> list[Tier]:
-        nbytes = self._size[buffer]
-        return [tier for tier in self._tiers if self._used[tier.name] + nbytes <= tier.capacity]
+    def has_room(self, tier: Tier, nbytes: int) -> bool:
+        return self._used[tier.name] + nbytes <= tier.capacity
 
     def write_ends(self, buffer: int, tier: Tier, ready: float) -> float:
         return max(self._idle_from[tier.name], ready) + self._size[buffer] / tier.write_rate
@@ -80,7 +74,7 @@ class TierUsage:
 class DroppedRuns:
     """Connected runs of dropped buffers, as a union-find with the seconds to rebuild each run.
 
-    EvictionCosts a drop by its neighbours' runs spaces the kept buffers evenly (Kirisame et al.,
+    Pricing a drop by its neighbours' runs spaces the kept buffers evenly (Kirisame et al.,
     Dynamic Tensor Rematerialization, ICLR 2021).
     """
 
@@ -92,7 +86,7 @@ class DroppedRuns:
         self._seconds: list[float] = []
 
     def seconds_around(self, buffer: int, sources: tuple[int, ...]) -> float:
-        return max(0.0, sum(self._seconds[run] for run in self._runs_around(buffer, sources)))
+        return max(0.0, sum(map(self._seconds.__getitem__, self._runs_around(buffer, sources))))
 
     def drop(self, buffer: int, sources: tuple[int, ...], seconds: float) -> None:
         around = self._runs_around(buffer, sources)
@@ -107,7 +101,7 @@ class DroppedRuns:
 
     def depend_on(self, buffer: int) -> bool:
         """Returns whether a dropped buffer would be recomputed from this one."""
-        return any(other in self._run_of for other in self._dependents.get(buffer, ()))
+        return not self._run_of.keys().isdisjoint(self._dependents.get(buffer, ()))
 
     def rebuilt(self, buffer: int) -> None:
         if buffer in self._run_of:
@@ -133,34 +127,36 @@ class EvictionCosts:
 
     def offload(self, buffer: int, ready: float, now: float) -> Eviction:
         """Returns the price of offloading a buffer, whose store can have run since `ready`."""
-        nbytes, exposure = self._problem.size[buffer], self._policy.exposure
-        bias = self._policy.bias.get(buffer, _NEUTRAL)[0]
-        if self._policy.reloading and self.dropped.depend_on(buffer):
-            exposure += self._policy.reloading
-
-        def reading(tier: Tier) -> float:
-            return tier.latency + nbytes * (tier.drag + exposure / tier.read_rate)
-
-        if buffer in self.tiers.copies:
-            return Eviction(bias * reading(self.tiers.copies[buffer]))
+        policy, nbytes = self._policy, self._problem.size[buffer]
+        bias, exposure = policy.bias.get(buffer, _NEUTRAL)[0], policy.exposure
+        if policy.reloading and self.dropped.depend_on(buffer):
+            exposure += policy.reloading
+        if copy := self.tiers.copies.get(buffer):
+            return bias * _loading(copy, nbytes, exposure), None
         best = IMPOSSIBLE
-        for tier in self.tiers.with_room(buffer) if self._policy.offload else ():
-            stall = max(0.0, self.tiers.write_ends(buffer, tier, ready) - now)
-            seconds = bias * (stall + nbytes * (tier.drag + tier.wear) + reading(tier))
-            if seconds < best.seconds:
-                best = Eviction(seconds, tier)
+        for tier in self._problem.device.tiers if policy.offload else ():
+            if self.tiers.has_room(tier, nbytes):
+                stall = max(0.0, self.tiers.write_ends(buffer, tier, ready) - now)
+                storing = stall + nbytes * (tier.drag + tier.wear)
+                if (seconds := bias * (storing + _loading(tier, nbytes, exposure))) < best[0]:
+                    best = seconds, tier
         return best
 
-    def drop(self, buffer: int, next_use: int, last_use: int) -> Eviction:
+    def drop(self, buffer: int, next_use: int, last_use: int) -> float:
+        """Returns the price of recomputing a buffer for its next use."""
         if (
             not self._policy.recompute
             or self._problem.rebuildable_until[buffer] < last_use
             or buffer in self.tiers.copies
         ):
-            return IMPOSSIBLE
+            return inf
         seconds, sources = self._problem.recipe(buffer, next_use)
         seconds += self._policy.crowding * self.dropped.seconds_around(buffer, sources)
         for source in sources if self._policy.reloading else ():
             if source not in self._resident and (tier := self.tiers.copies.get(source)):
                 seconds += self._policy.reloading * self._problem.size[source] / tier.read_rate
-        return Eviction(seconds * self._policy.bias.get(buffer, _NEUTRAL)[1])
+        return seconds * self._policy.bias.get(buffer, _NEUTRAL)[1]
+
+
+def _loading(tier: Tier, nbytes: int, exposure: float) -> float:
+    return tier.latency + nbytes * (tier.drag + exposure / tier.read_rate)

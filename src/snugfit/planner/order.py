@@ -13,7 +13,7 @@ _SEARCH_EFFORT = 10**6  # ops that are tried, over all the sets that are kept
 def choose_order(graph: Graph) -> list[int]:
     """Returns the ops still to run: in eager's order, unless another lowers the forward pass's
     peak."""
-    eager = list(range(graph.done, len(graph.ops)))
+    eager = list(graph.pending)
     count = next((n for n, op in enumerate(eager) if graph.ops[op].phase != Phase.FORWARD), None)
     forward = eager[:count]
     other = _lean_order(graph, forward) + eager[len(forward) :]

@@ -195,9 +195,8 @@ class _Sweep:
             self._touched(buffer)
 
     def _admit(self, buffer: int, start: int, valid_from: int) -> ResidentRange:
-        interval = self.resident[buffer] = ResidentRange(
-            buffer, start, valid_from, valid_from, self.now
-        )
+        interval = ResidentRange(buffer, start, valid_from, valid_from, self.now)
+        self.resident[buffer] = interval
         self.schedule.intervals.append(interval)
         self.used += self.problem.size[buffer]
         return interval
@@ -224,8 +223,9 @@ class _Sweep:
     def _make_room(self, nbytes: int) -> None:
         if self.policy.slack:
             with suppress(_StuckError):
-                return self._shrink_to(int(self.budget * (1 - self.policy.slack)) - nbytes)
-        return self._shrink_to(self.budget - nbytes)
+                self._shrink_to(int(self.budget * (1 - self.policy.slack)) - nbytes)
+        if self.used + nbytes > self.budget:
+            self._shrink_to(self.budget - nbytes)
 
     def _shrink_to(self, limit: int) -> None:
         size = self.problem.size
@@ -288,7 +288,7 @@ class _Sweep:
         if buffer in self.undroppable:
             return offload
         drop = self.pricing.drop(buffer, next_use, max(next_use, self.last_use[buffer]))
-        return drop if drop.seconds <= offload.seconds else offload
+        return (drop, None) if drop <= offload[0] else offload
 
     def _score(self, buffer: int) -> float:
         """Seconds lost for each byte freed and each op that it stays freed."""
@@ -296,7 +296,8 @@ class _Sweep:
         if not nbytes or not self.problem.movable[buffer]:
             return inf
         distance: float = (next_use - self.position + 0.1) ** self.policy.reach
-        return (self._best_eviction(buffer, next_use).seconds + 1e-12) / (nbytes * distance)
+        seconds, _ = self._best_eviction(buffer, next_use)
+        return (seconds + 1e-12) / (nbytes * distance)
 
     def _evict(self, buffer: int) -> bool:
         next_use = self._next_use(buffer)

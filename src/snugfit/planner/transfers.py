@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,28 +42,20 @@ def lower(problem: Problem, schedule: Schedule) -> tuple[tuple[Step, ...], int]:
     stores = _grouped(_stores(problem, schedule.intervals), may_delay=True)
     loads = _grouped(_prefetches(problem, schedule, used), may_delay=False)
 
-    timed: list[tuple[int, _StepOrder, Step]] = [
-        (slot, _StepOrder.RUN, Run(op)) for slot, op in enumerate(schedule.runs)
-    ]
+    timed: list[tuple[int, _StepOrder, Step]] = []
+    timed += [(slot, _StepOrder.RUN, Run(op)) for slot, op in enumerate(schedule.runs)]
     timed += [(slot, _StepOrder.FREE, Discard(buffer)) for slot, buffer in schedule.discards]
-    for number, store in enumerate(stores):
-        timed.append(
-            (store.start, _StepOrder.STORE, Store(number, store.tier.name, (*store.buffers,)))
-        )
-        timed.append((store.due, _StepOrder.EVICT, Wait(number)))
-    for number, load in enumerate(loads, len(stores)):
-        timed.append((load.start, _StepOrder.LOAD, Load(number, load.tier.name, (*load.buffers,))))
-        timed.append((load.due, _StepOrder.ARRIVE, Wait(number)))
+    for number, it in enumerate(stores):
+        timed.append((it.start, _StepOrder.STORE, Store(number, it.tier.name, (*it.buffers,))))
+        timed.append((it.due, _StepOrder.EVICT, Wait(number)))
+    for number, it in enumerate(loads, len(stores)):
+        timed.append((it.start, _StepOrder.LOAD, Load(number, it.tier.name, (*it.buffers,))))
+        timed.append((it.due, _StepOrder.ARRIVE, Wait(number)))
     for interval in schedule.intervals:
         if not (interval.overwritten or interval.outlives_plan):
-            timed.append(
-                (
-                    interval.end,
-                    _StepOrder.EVICT if interval.stored_to else _StepOrder.FREE,
-                    Free(interval.buffer),
-                )
-            )
-    timed.sort(key=lambda entry: entry[:2])
+            order = _StepOrder.EVICT if interval.stored_to else _StepOrder.FREE
+            timed.append((interval.end, order, Free(interval.buffer)))
+    timed.sort(key=itemgetter(0, 1))
     at_start = sum(problem.size[buffer] for buffer in problem.graph.resident)
     return tuple(step for _, _, step in timed), max(at_start, int(used.max(initial=0)))
 
@@ -84,15 +77,9 @@ def _memory_by_run(problem: Problem, schedule: Schedule) -> NDArray[np.int64]:
 def _stores(problem: Problem, intervals: list[ResidentRange]) -> list[_Transfer]:
     """Returns stores that start once their buffers exist, and end when the room is needed."""
     stores = [
-        _Transfer(
-            tier,
-            [interval.buffer],
-            problem.size[interval.buffer],
-            interval.valid_from,
-            interval.end,
-        )
-        for interval in intervals
-        if (tier := interval.stored_to)
+        _Transfer(it.stored_to, [it.buffer], problem.size[it.buffer], it.valid_from, it.end)
+        for it in intervals
+        if it.stored_to
     ]
     return sorted(stores, key=lambda store: (store.start, store.due))
 
@@ -100,13 +87,11 @@ def _stores(problem: Problem, intervals: list[ResidentRange]) -> list[_Transfer]
 def _prefetches(problem: Problem, schedule: Schedule, used: NDArray[np.int64]) -> list[_Transfer]:
     """Returns loads that start as early as there is room, in order. Adds them to `used`."""
     # Nothing is fetched while the user has control, or for a plan that is not made yet.
-    pauses = [
-        slot + 1
-        for slot, op in enumerate(schedule.runs)
-        if problem.graph.ops[op].phase == Phase.RETURN
-    ]
-    phases = (problem.graph.ops[op].phase for op in schedule.runs)
-    firm = [slot + 1 for slot, phase in enumerate(phases) if phase == Phase.BACKWARD]
+    phases = [problem.graph.ops[op].phase for op in schedule.runs]
+    pauses, firm = (
+        [slot for slot, phase in enumerate(phases, 1) if phase == wanted]
+        for wanted in (Phase.RETURN, Phase.BACKWARD)
+    )
     fences = sorted(pauses + firm[-1:], reverse=True)
 
     loads, earliest = [], 0

@@ -178,16 +178,18 @@ class _Search:
         return sum(map(self._context.device.seconds, graph.ops)) > min(self._to_beat, self._price)
 
     def _offer(self, plan: Plan, items: list[Loop | int]) -> None:
-        wear = max((tier.wear for tier in self._context.tiers), default=0.0)
-        price = plan.seconds + wear * plan.bytes_offloaded
-        if price < self._price and plan.seconds < self._to_beat:
+        if (price := self._price_of(plan)) < self._price and plan.seconds < self._to_beat:
             self.best, self._price = self._tiling(plan, items), price
+
+    def _price_of(self, plan: Plan) -> float:
+        wear = max((tier.wear for tier in self._context.tiers), default=0.0)
+        return plan.seconds + wear * plan.bytes_offloaded
 
     def polished(self, tiling: Tiling, budget: int) -> Tiling:
         """Returns a tiling from `try_in_memory` with the best schedule of a longer search."""
         device = self._reserving(budget - self.fixed)
         plan = plan_in_order(tiling.plan.graph, budget, device, _POLISH)
-        return tiling._replace(plan=plan or tiling.plan)
+        return tiling._replace(plan=min(plan or tiling.plan, tiling.plan, key=self._price_of))
 
     def _reserving(self, nbytes: int) -> Device:
         """Returns the device less room in its tiers for any plan that takes over from this one,

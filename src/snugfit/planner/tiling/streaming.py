@@ -20,7 +20,10 @@ class Streaming:
     def __init__(
         self, context: TilingContext, items: Sequence[Loop | int], subgraphs: Mapping[int, Subgraph]
     ) -> None:
-        self._context, self._items, self._subgraphs = context, items, subgraphs
+        self._context, self._items = context, items
+        self._loops = {at: item for at, item in enumerate(items) if isinstance(item, Loop)}
+        self._plain = _graph_of(context, items, subgraphs)
+        self._priced: dict[object, Op] = {}  # by a loop's position and the tiers of its edges
         self._candidates = self._streamable()
 
     def graph(self, budget: int, loadable: int) -> Graph | None:
@@ -136,7 +139,7 @@ class Streaming:
     def _streamable(self) -> dict[int, int]:
         """Returns the large tensors that only loops touch, with the bytes that their blocks would
         take."""
-        context, loops = self._context, (item for item in self._items if isinstance(item, Loop))
+        context, loops = self._context, self._loops.values()
         made = ((b, loop.tiles) for loop in loops for sink in loop.sinks for b in sink.buffers)
         return {
             buffer: context.size[buffer] + _BLOCK * tiles
@@ -147,66 +150,76 @@ class Streaming:
     def _traffic(self, graph: Graph) -> tuple[dict[int, list[int]], Counter[int]]:
         touched: dict[int, list[int]] = defaultdict(list)
         traffic = Counter({buffer: self._context.size[buffer] for buffer in self._candidates})
-        for at, (op, item) in enumerate(zip(graph.ops, self._items, strict=True)):
+        for at, op in enumerate(graph.ops):
             for buffer in (*op.reads, *op.writes):
                 touched[buffer].append(at)
-            if isinstance(item, Loop):
-                traffic.update(self._estimate(item, op.reads + op.writes, graph.buffers).read)
+            if at in self._loops:
+                traffic.update(self._estimate(self._loops[at], op, graph.buffers).read)
         return touched, traffic
 
     def _graph(self, tiers: Mapping[int, str]) -> Graph:
-        context = self._context
-        buffers = list(context.flow.graph.buffers)
+        """Returns the graph in which these buffers are streamed, with its loops priced."""
+        context, buffers, ops = self._context, list(self._plain.buffers), list(self._plain.ops)
         for buffer, tier in tiers.items():
             streamed = self._candidates[buffer]
             buffers[buffer] = buffers[buffer]._replace(nbytes=0, tier=tier, streamed=streamed)
-        ops, ran, phase = [], set(range(context.flow.graph.done)), Phase.FORWARD
-        for item in self._items:
-            if isinstance(item, Loop):
-                op = self._loop_op(item, buffers)._replace(replays=len(ran.intersection(item.ops)))
-                ran.update(item.ops)
-            else:
-                op = context.ops[item]._replace(replays=int(item in ran), owner=None)
-                op = op._replace(reads=tuple(sorted(self._subgraphs[item].sources)))
-                op = op._replace(
-                    workspace=op.workspace
-                    + sum(context.size[b] for b in op.writes if b not in context.writer)
+        for at, loop in self._loops.items():
+            key = at, *(buffers[buffer].tier for buffer in ops[at].reads + ops[at].writes)
+            if key not in self._priced:
+                found = self._estimate(loop, ops[at], buffers)
+                self._priced[key] = ops[at]._replace(
+                    workspace=found.workspace,
+                    flops=found.flops,
+                    traffic=found.traffic,
+                    seconds=loop_seconds(context, loop, found, buffers),
                 )
-                op = op._replace(writes=tuple(b for b in op.writes if b in context.writer))
-            if op.phase is Phase.RETURN:
-                phase = Phase.BACKWARD
-            elif op.phase is not Phase.LATER:
-                op = op._replace(phase=phase)
-            ops.append(op._replace(replayable=False, ordered=True))
-        last_read = {buffer: at for at, op in enumerate(ops) for buffer in op.reads}
-        for at, op in enumerate(ops):
-            for buffer in op.writes:
-                old = buffers[buffer].overwrites
-                if old is not None and last_read[old] > at:  # the user gets a copy
-                    buffers[buffer] = buffers[buffer]._replace(overwrites=None)
-        graph = context.flow.graph
-        return Graph(tuple(buffers), tuple(ops), graph.resident, graph.stored)
+            ops[at] = self._priced[key]
+        return self._plain._replace(buffers=tuple(buffers), ops=tuple(ops))
 
-    def _loop_op(self, loop: Loop, buffers: Sequence[Buffer]) -> Op:
-        context, members = self._context, set(loop.ops)
-        operands = (buffer for op in loop.ops for buffer in context.ops[op].reads)
-        reads = tuple(dict.fromkeys(b for b in operands if context.writer.get(b) not in members))
-        writes = tuple(buffer for sink in loop.sinks for buffer in sink.buffers)
-        found = self._estimate(loop, reads + writes, buffers)
-        slowest = context.ops[max(loop.ops, key=context.seconds.__getitem__)]
-        return Op(
-            *(slowest.name, reads, writes),
-            workspace=found.workspace,
-            flops=found.flops,
-            traffic=found.traffic,
-            seconds=loop_seconds(context, loop, found, buffers),
-            site=slowest.site,
-            tiles=loop.tiles,
-            members=tuple(
-                dict.fromkeys((context.ops[op].name, context.ops[op].site) for op in loop.ops)
-            ),
-        )
-
-    def _estimate(self, loop: Loop, edges: tuple[int, ...], buffers: Sequence[Buffer]) -> Estimate:
-        streamed = frozenset(buffer for buffer in edges if buffers[buffer].tier)
+    def _estimate(self, loop: Loop, op: Op, buffers: Sequence[Buffer]) -> Estimate:
+        streamed = frozenset(buffer for buffer in op.reads + op.writes if buffers[buffer].tier)
         return estimate(self._context, loop, streamed.__contains__, thorough=True)
+
+
+def _graph_of(
+    context: TilingContext, items: Sequence[Loop | int], subgraphs: Mapping[int, Subgraph]
+) -> Graph:
+    """Returns a graph with an op for each item, in which loops have no costs yet."""
+    graph, phase = context.flow.graph, Phase.FORWARD
+    buffers, ops, ran = list(graph.buffers), [], set(range(graph.done))
+    for item in items:
+        if isinstance(item, Loop):
+            op, replays = _loop_op(context, item), len(ran.intersection(item.ops))
+            ran.update(item.ops)
+        else:
+            op, replays = _whole_op(context, item, subgraphs[item]), int(item in ran)
+        if op.phase is Phase.RETURN:
+            phase = Phase.BACKWARD
+        own = op.phase if op.phase in (Phase.RETURN, Phase.LATER) else phase
+        ops.append(op._replace(phase=own, replays=replays, replayable=False, ordered=True))
+    last_read = {buffer: at for at, op in enumerate(ops) for buffer in op.reads}
+    for at, op in enumerate(ops):
+        for buffer in op.writes:
+            old = buffers[buffer].overwrites
+            if old is not None and last_read[old] > at:  # the user gets a copy
+                buffers[buffer] = buffers[buffer]._replace(overwrites=None)
+    return Graph(tuple(buffers), tuple(ops), graph.resident, graph.stored)
+
+
+def _whole_op(context: TilingContext, index: int, subgraph: Subgraph) -> Op:
+    """Results that are there already are made in vain, and count as workspace."""
+    op = context.ops[index]
+    writes = tuple(buffer for buffer in op.writes if buffer in context.writer)
+    workspace = op.workspace + sum(context.size[b] for b in op.writes if b not in writes)
+    reads = tuple(sorted(subgraph.sources))
+    return op._replace(reads=reads, writes=writes, workspace=workspace, owner=None)
+
+
+def _loop_op(context: TilingContext, loop: Loop) -> Op:
+    inside, kernels = set(loop.ops), [context.ops[op] for op in loop.ops]
+    operands = (buffer for kernel in kernels for buffer in kernel.reads)
+    reads = tuple(dict.fromkeys(b for b in operands if context.writer.get(b) not in inside))
+    writes = tuple(buffer for sink in loop.sinks for buffer in sink.buffers)
+    slowest = context.ops[max(loop.ops, key=context.seconds.__getitem__)]
+    members = tuple(dict.fromkeys((kernel.name, kernel.site) for kernel in kernels))
+    return Op(slowest.name, reads, writes, site=slowest.site, tiles=loop.tiles, members=members)
