@@ -130,9 +130,8 @@ class Tape:
     def hold(self, storage: UntypedStorage, kind: Kind, nbytes: int) -> None:
         """Counts `nbytes` more of a storage."""
         if storage.device == self.device:
-            held = self.held.get(key_of(storage)) or Held(StorageWeakRef(storage), 0, kind)
-            nbytes = min(held.nbytes + nbytes, storage.nbytes())
-            self.held[key_of(storage)] = held._replace(nbytes=nbytes)
+            ref, held, kind = self.held.get(key_of(storage)) or (StorageWeakRef(storage), 0, kind)
+            self.held[key_of(storage)] = Held(ref, min(held + nbytes, storage.nbytes()), kind)
 
     def let_go(self, slots: Iterable[Slot]) -> None:
         for slot in slots:

@@ -35,6 +35,7 @@ NO_DATA = (
     "`tensor.data_ptr()` first, in the thread that runs the model."
 )
 _PLAIN, _STRIDED = frozenset((Tensor, torch.nn.Parameter)), torch.strided
+_ATOMS = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device))
 _DEEPEST_SEARCH = 6  # containers within containers
 
 
@@ -221,11 +222,14 @@ def tensors_in(nest: Any, depth: int = _DEEPEST_SEARCH) -> Iterator[Tensor]:
     """Yields the tensors in containers, and in plain objects such as a key-value cache."""
     if isinstance(nest, Tensor):
         yield nest
-    elif depth and not isinstance(nest, torch.nn.Module | type):
-        if not isinstance(nest, list | tuple | dict):
+    elif depth and not isinstance(nest, (torch.nn.Module, type)):
+        if not isinstance(nest, (list, tuple, dict)):
             nest = getattr(nest, "__dict__", ())
         for item in nest.values() if isinstance(nest, dict) else nest:
-            yield from tensors_in(item, depth - 1)
+            if type(item) is Tensor:
+                yield item
+            elif type(item) not in _ATOMS:
+                yield from tensors_in(item, depth - 1)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
