@@ -27,34 +27,52 @@ def twins():
     snugfit.release(paged)
 
 
-def generate(model, tokens):
-    prompt = torch.arange(3, 19)[None]
+def generate(model, tokens, length=16):
+    prompt = torch.arange(3, 3 + length)[None]
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
     found = model.generate(prompt, output_logits=True, return_dict_in_generate=True, **lengths)
     return found.sequences, found.logits
 
 
-def test_most_tokens_follow_a_trace(twins):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_most_tokens_follow_a_trace(twins, mode):
     plain, paged = twins
-    with watched_traces() as traces:
+    with watched_traces() as traces, mode():
         assert_same(generate(paged, 30), generate(plain, 30))
-    assert traces.followed >= 22
+    assert traces.followed >= 27
     assert not traces.left
 
 
-def test_a_token_that_takes_another_path_is_exact(twins):
+def test_later_prompts_follow_the_same_traces(twins):
+    plain, paged = twins
+    generate(paged, 5), generate(paged, 2)
+    with watched_traces() as traces:
+        for length in 14, 5:
+            assert_same(generate(paged, 3, length), generate(plain, 3, length))
+    assert traces.followed == 6
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_token_that_takes_another_path_is_exact(twins, mode):
     def hook(module, _, output):
         calls.append(None)
         return output.sin() if len(calls) == 7 else output
 
     results = []
-    with watched_traces() as traces:
+    with watched_traces() as traces, mode():
         for model in twins:
             calls = []
             model.model.layers[2].mlp.register_forward_hook(hook)
             results.append(generate(model, 10))
     assert_same(*results)
     assert len(traces.left) == 1
+
+
+def test_inference_mode_with_autocast_is_exact(twins):
+    plain, paged = twins
+    with watched_traces() as traces, torch.inference_mode(), torch.autocast(plain.device.type):
+        assert_same(generate(paged, 6), generate(plain, 6))
+    assert traces.followed == 3
 
 
 def test_a_weight_that_changes_between_two_tokens_is_read_anew(twins):

@@ -14,3 +14,11 @@ def test_warm_programs_that_change_see_what_plain_pytorch_does(seeds, earlier_ga
     assert not counts["over the budget"]
     assert 20 * counts["refused"] <= len(seeds)
     assert min(counts["followed"], 2 * counts["left"]) >= len(seeds)
+
+
+@pytest.mark.parametrize("seed", [402, 982], ids=["a scattered copy", "a copy beside a gradient"])
+def test_the_copies_of_guards_stay_within_a_full_budget(seed, earlier_garbage_stays):
+    counts = check(seed)
+    assert counts["left"]
+    assert not counts["over the budget"]
+    assert not counts["refused"]

@@ -255,7 +255,7 @@ class Transcriber:
 
     def _graph(self, lingering: int) -> Graph:
         """While a call is recorded, no kernel runs, so copies have all the room. Here they do."""
-        graph, return_op = self._program.graph, self._program.sync_point
+        graph = self._program.graph
         buffers = list(graph.buffers)
         for buffer in (self._buffers[it] for it in self._tape.guards.snapshots):
             buffers[buffer] = Buffer(buffers[buffer].nbytes, Kind.INPUT)  # it stays in memory
@@ -268,8 +268,9 @@ class Transcriber:
             Buffer(lingering + sum(region.nbytes for _, region in regions), Kind.RESERVE)
         )
         ops = [op._replace(ordered=op.phase is Phase.FORWARD) for op in graph.ops]
-        reserve = len(buffers) - 1
-        ops[return_op] = ops[return_op]._replace(reads=(*ops[return_op].reads, reserve))
+        # The copies last until the backward pass begins, by when its first gradients exist.
+        reserve, last = len(buffers) - 1, max(self._program.sync_point, self._program.loss)
+        ops[last] = ops[last]._replace(reads=(*ops[last].reads, reserve))
         return Graph(
             tuple(buffers), tuple(ops), (*graph.resident, reserve - 1, reserve), graph.stored
         )
