@@ -33,7 +33,7 @@ Job = list[tuple[UntypedStorage, Piece]]
 
 # To let go of the GIL and take it back would hold the main thread up for longer.
 _memmove_holding_gil = PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(
-    cast(memmove, c_void_p).value
+    cast(memmove, c_void_p).value or 0
 )
 
 

@@ -90,6 +90,8 @@ class Executor : public State {
   void free(int buffer) {
     if (phase == Phase::FORWARD && buffers[buffer].storage.use_count() > 1) hide(buffer);
     buffers[buffer].storage = {};
+    if (phase == Phase::FORWARD && buffers[buffer].slot != NONE)
+      forget_if_unseen(buffers[buffer].slot);
   }
 
   bool is_intact(const LoggedOp& logged) const {

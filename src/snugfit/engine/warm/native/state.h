@@ -147,6 +147,14 @@ class State {
     return slots.emplace_back(seen.getWeakStorageImpl(), seen.nbytes(), seen.device(), buffer);
   }
 
+  // A weak reference keeps its object's bytes, which the next op could reuse while they are cached.
+  void forget_if_unseen(int at) {
+    Slot& slot = slots[at];
+    if (!slot.seen.expired()) return;
+    slot_at_.erase(slot.seen._unsafe_get_target());
+    slot.seen.reset(), slot.tensors.clear();
+  }
+
   static bool is_seen_as(const Slot& slot, const Storage& storage) {
     return slot.seen._unsafe_get_target() == storage.unsafeGetStorageImpl();
   }
