@@ -138,6 +138,25 @@ def test_too_small_a_disk_is_named():
     assert refused.value.plain_peak > 12 * MiB
 
 
+def test_with_a_small_host_a_refusal_names_nearly_the_least_budget():
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=1, **sizes)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config).bfloat16()
+        tokens = torch.empty(1, 2**17, dtype=torch.long)
+
+    def plan(budget):
+        options = {"budget": budget, "device": "h100", "host_budget": "64MiB"}
+        return snugfit.plan(model, tokens, {"labels": tokens}, **options)
+
+    with pytest.raises(snugfit.BudgetError) as refused:
+        plan("400MiB")
+    needed = refused.value.needed
+    assert plan(needed).planned_peak <= needed
+    with pytest.raises(snugfit.BudgetError):
+        plan(needed * 4 // 5)
+
+
 def test_a_virtual_gpu_with_no_disk_is_told_to_use_its_host():
     options = {"budget": "1GiB", "device": "t4", "optimizer": "adamw", "methods": ["offload"]}
     with torch.device("meta"):

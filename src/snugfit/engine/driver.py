@@ -390,9 +390,19 @@ class Driver:
         self._count_persistent()
         return self._inputs(request).without_lingering().program()
 
+    def unpaged(self, request: PlanRequest) -> TiledProgram | None:
+        """Returns a first step in tiles, if its loops can be replayed until paging begins."""
+        if self.has_fitted or self.tape.is_paging or not self.costs.device(0).asynchronous:
+            return None
+        return self._inputs(request).without_lingering().tiled()
+
     @system.without_collections()
     def refusal(
-        self, request: PlanRequest, unseen: str | None, deferring: PlanRequest | None = None
+        self,
+        request: PlanRequest,
+        unseen: str | None,
+        deferring: PlanRequest | None = None,
+        unpaged: TiledProgram | None = None,
     ) -> BudgetError:
         """Returns why there is no plan. `deferring` has stand-ins for large outputs."""
         with self.progress.planning():
@@ -403,6 +413,8 @@ class Driver:
             device = inputs.device(programs[0])
             tiled = replace(self._for_tiles(inputs), request=deferring or request).tiled()
             least = self.tiler.least_of(tiled, inputs.device(tiled.program)) if tiled else None
+            if least and unpaged and not self._shares:
+                least = self.tiler.with_replays(least, unpaged, inputs.device(unpaged.program))
             return refusal(graphs, least, device, self.planning, unseen, can_tile=bool(tiled))
 
     def advance(self, op: int) -> None:

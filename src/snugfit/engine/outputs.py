@@ -8,6 +8,7 @@ import torch
 
 from snugfit.capture.backward_inference import Node
 from snugfit.capture.backward_trace import trace_backward
+from snugfit.capture.dataflow import TiledProgram
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.program import PlanRequest
 from snugfit.capture.saving import Saver
@@ -30,6 +31,7 @@ class Call(NamedTuple):
     must_run: bool = False
     criterion_follows: bool = False
     needed_real: frozenset[Slot] = frozenset()
+    unpaged: TiledProgram | None = None  # as it was before paging began, for a refusal
 
 
 def deliver(
@@ -90,6 +92,8 @@ def attempt(
     driver.squash("it ends in another way")
     for defer, mode in _attempts(driver, call, large):
         may_page = mode in (PlanMode.TILED, PlanMode.FORCED)
+        if may_page and not call.unpaged:
+            call = call._replace(unpaged=driver.unpaged(request_for(bool(large))))
         if may_page and driver.start_paging(mode is PlanMode.TILED):
             return attempt(driver, saver, call)
         if driver.start(request := request_for(defer), mode):
@@ -103,7 +107,7 @@ def attempt(
     if driver.start_paging(False):
         return attempt(driver, saver, call)
     deferring = request_for(True) if large else None
-    return partial(driver.refusal, request_for(False), call.unseen, deferring)
+    return partial(driver.refusal, request_for(False), call.unseen, deferring, call.unpaged)
 
 
 def _attempts(driver: Driver, call: Call, large: list[Slot]) -> Iterator[tuple[bool, PlanMode]]:

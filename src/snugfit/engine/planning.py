@@ -21,6 +21,7 @@ from snugfit.units import GiB, MiB, format_bytes
 
 Limit = int | Literal["min"]
 
+HEAVY = 2 / 3  # of a capacity; with more persistent memory, paging is tried before tiling
 _AUTO_HEADROOM, _LEAST_HEADROOM = 0.1, 256 * MiB  # for the loss, the data and the libraries
 _EFFORT = 0.02  # of the time of the ops that are planned
 _MOST_EFFORT = 3.0  # seconds

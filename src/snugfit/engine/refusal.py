@@ -38,6 +38,9 @@ def refusal(
     `can_tile` and nothing is `tiled`, the tiers are too small for what its loops store.
     """
     readings = [variant for graph in graphs for variant in {graph, _accumulating(graph)}]
+    ops = ((graph, op) for graph in readings for op in graph.ops[graph.done :])
+    if tiled and any(_own_bytes(*pair) > tiled.peak for pair in ops):
+        readings = []  # no untiled plan could do better
     plans = (least_plan(graph, device, planning.methods, effort=0) for graph in readings)
     worst = max(plans, key=lambda plan: plan.planned_peak, default=None)
     peak = worst.planned_peak if worst else None

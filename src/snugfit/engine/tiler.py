@@ -14,11 +14,19 @@ from snugfit.capture.tile_kernel import TileKernel
 from snugfit.cost import Device
 from snugfit.engine.costs import unmeasured
 from snugfit.engine.peaks import REMEMBERED
-from snugfit.engine.planning import Planning, without_idle_room
+from snugfit.engine.planning import HEAVY, Planning, without_idle_room
 from snugfit.engine.refusal import LARGE, LeastTiling
 from snugfit.graph.access import Dataflow
 from snugfit.planner import Plan
-from snugfit.planner.tiling import Tiling, least_disk, least_tiling, may_beat, repriced, tile_within
+from snugfit.planner.tiling import (
+    Tiling,
+    least_disk,
+    least_in_memory,
+    least_tiling,
+    may_beat,
+    repriced,
+    tile_within,
+)
 from snugfit.runtime.disk import typical_disk
 from snugfit.runtime.extents import BLOCK
 from snugfit.runtime.summaries import HasNotes, History
@@ -260,6 +268,12 @@ class Tiler:
         return LeastTiling(
             plan, plan.planned_peak + tiled.fresh_gradients, frozenset(ruleless), enough
         )
+
+    def with_replays(self, least: LeastTiling, tiled: TiledProgram, device: Device) -> LeastTiling:
+        """Returns `least` with a lower peak, if loops that are replayed can do with less."""
+        fresh, device = tiled.fresh_gradients, self._settled(device)
+        peak = least_in_memory(tiled.flow, device, self.grain, HEAVY, least.peak - fresh, fresh)
+        return least._replace(peak=peak + fresh) if peak else least
 
     def _settled(self, device: Device) -> Device:
         return device if self._is_virtual else unmeasured(device)

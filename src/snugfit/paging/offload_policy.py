@@ -11,7 +11,7 @@ from snugfit.capture import paged
 from snugfit.capture.tape import Tape
 from snugfit.capture.tensors import bytes_by_storage, has_data
 from snugfit.engine.footprint import Footprint
-from snugfit.engine.planning import Planning
+from snugfit.engine.planning import HEAVY, Planning
 from snugfit.errors import BudgetError
 from snugfit.runtime.disk import Disk
 from snugfit.runtime.extents import whole_blocks
@@ -22,7 +22,6 @@ from snugfit.units import KiB, MiB, format_bytes
 SMALLEST_PAGE = 16 * KiB  # a smaller tensor stays in memory
 _LEAST_GAIN = MiB
 _LEAST_GAIN_FOR_MIN = 16 * MiB
-_HEAVY = 2 / 3  # of a budget; with more persistent memory, paging is tried before tiling
 _LIGHT = 1 / 2  # with less, a model that was loaded paged is brought into memory
 _IN_TRANSIT = 3  # a tiled update holds the old and the new of this many tensors
 
@@ -100,7 +99,7 @@ class OffloadPolicy:
 
     def may_help(self, only_if_heavy: bool) -> bool:
         sizes = self.sizes(trains=bool(self._tape.derivatives()))
-        is_heavy = sizes.pageable > _HEAVY * self._planning.capacity
+        is_heavy = sizes.pageable > HEAVY * self._planning.capacity
         return bool(self._planning.limit) and self._can_page(sizes) and is_heavy >= only_if_heavy
 
     def has_plenty(self, trains: bool) -> bool:

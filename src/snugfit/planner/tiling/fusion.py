@@ -32,6 +32,11 @@ class LoopFusion:
         self._held = self._held_for_later_stages(context.is_large)
 
     @property
+    def work(self) -> int:
+        """The ops that it runs, if no two share what they recompute."""
+        return sum(len(self.subgraphs[op].ops) for op in self._line)
+
+    @property
     def most_held(self) -> int:
         return max(self._held, default=0)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from math import inf
+from math import inf, isqrt
 from typing import NamedTuple
 
 from snugfit.cost import Device, Tier
-from snugfit.graph import Graph, Phase
+from snugfit.graph import Graph, Kind, Phase
 from snugfit.graph.access import Dataflow, Shape
+from snugfit.graph.lifetimes import plain_peak
 from snugfit.graph.loops import Loop
 from snugfit.planner.plan import Plan
 from snugfit.planner.search import least_plan, plan_in_order, plan_within
@@ -28,6 +29,9 @@ _IN_MEMORY = (2, inf, 0.25), (4, 0.5, 0.08), (8, 0.5, 0.12), (2, 0.2, 0.25)
 _SHARES, _SHARES_WHEN_ISSUED = (0.4, 0.2, 0.7), (0.4, 0.8, 0.2)
 _SECONDS_PER_CALL = 4e-5  # effort is counted, not timed, so that planning is deterministic
 _ROOMY = 1.05  # a leaner plan is worth looking for only if the tiers are nearly full
+_PRECISION = 32  # with full tiers, the least budget is found to one part in this many
+_NEAR = 1.15  # and with loops that are replayed, to this factor
+_DEEPEST = 4  # times a step's ops, in loops for full tiers; deeper ones take too long to price
 _ROOMY_TRIES = 3  # with room in the tiers, storing less seldom makes a step fit
 _STEEPNESS_FOR_THE_LEAST = 8  # or slow transfers would keep a loop whole, and its peak high
 _POLISH = 0.75  # seconds for variations on the best plan with tensors in memory
@@ -53,7 +57,7 @@ def tile_within(
     if (best := search.best) and best is in_memory:
         return search.polished(best, budget)
     if best is None and search.fixed < budget:
-        best = search.least()
+        best = search.least(budget)
     return best if best and best.plan.planned_peak <= budget else None
 
 
@@ -73,20 +77,46 @@ def least_tiling(flow: Dataflow, device: Device, grain: int) -> Tiling | None:
     return _Search(flow, device, grain).least()
 
 
+def least_in_memory(
+    flow: Dataflow, device: Device, grain: int, share: float, below: int, more: int
+) -> int | None:
+    """Returns nearly the least budget `below` that one in which loops that are replayed fit.
+
+    What no tiling shrinks, and `more` bytes with it, take at most a `share` of it.
+    """
+    search = _Search(flow, device, grain)
+    low = max(search.fixed, int((search.fixed + more) / share) - more)
+    # Loops are replayed only where the tiers could take all that is in memory.
+    budget, found = min(int(below / _NEAR), search.fixed + int(search.outside / _ROOMY)), None
+    while budget > low:
+        if search.fits_in_memory(budget):
+            found = budget
+        else:
+            low = budget
+        if not found or found <= _NEAR * low:
+            break
+        budget = isqrt(max(low, found // _PRECISION) * found)
+    return found
+
+
 def least_disk(flow: Dataflow, budget: int, device: Device, disk: Tier, grain: int) -> int | None:
     """Returns a capacity of `disk` with which there is a plan within `budget`; None if more is no
     help."""
 
-    def needed(capacity: int) -> int | None:
+    def needed(capacity: int, is_roomy: bool = True) -> int | None:
+        """With a nearly full disk, only the least plan is quick to find."""
         others = (tier for tier in device.tiers if tier.name != disk.name)
         larger = replace(device, tiers=(*others, replace(disk, capacity=capacity)))
-        tiling = tile_within(flow, budget, larger, grain, effort=0)
-        return tiling and tiling.plan.disk_peak
+        it = _Search(flow, larger, grain)
+        if is_roomy:
+            it.try_streaming(budget, effort=0)
+        tiling = it.best or (it.least(budget) if it.fixed < budget else None)
+        return tiling.plan.disk_peak if tiling and tiling.plan.planned_peak <= budget else None
 
     if (peak := needed(2**62)) is None:
         return None
     capacities = (int(peak * factor) + 2 * grain for factor in (0.5, 1.05, 1.5, 2, 4))
-    return next((capacity for capacity in capacities if needed(capacity) is not None), None)
+    return next((size for size in capacities if needed(size, size > peak) is not None), None)
 
 
 class _Search:
@@ -95,8 +125,15 @@ class _Search:
     def __init__(self, flow: Dataflow, device: Device, grain: int, to_beat: float = inf) -> None:
         self._context = context = TilingContext(flow, device, grain)
         self._selector, self._grids = RecomputeSelector(context), GridSearch(context)
-        self._outside = sum(tier.capacity for tier in context.tiers)
+        self.outside = sum(tier.capacity for tier in context.tiers)
+        names, buffers = {tier.name for tier in context.tiers}, flow.graph.buffers
+        stored = (buffers[buffer] for buffer, tier in flow.graph.stored if tier in names)
+        self.outside -= sum(buffer.nbytes for buffer in stored if buffer.kind is Kind.PAGED)
         self._to_beat, self._price = to_beat, inf
+        self._fused: dict[tuple[RecomputePolicy, int], frozenset[int]] = {}
+        self._fusion_of: dict[frozenset[int], LoopFusion] = {}
+        made = sum(context.size[b] for b in context.writer if context.is_large(b))
+        self._unit = sum(context.seconds) / max(1, made)  # the seconds to make an average byte
         self.fixed = _fixed_bytes(flow.graph)
         self.best: Tiling | None = None
 
@@ -110,7 +147,7 @@ class _Search:
         if free <= 0:
             return
         storable = max([free // 2, *(tier.capacity for tier in context.tiers)])
-        fusions = self._fusions(storable, self._outside + int(0.8 * free))
+        fusions = self._fusions(storable, self.outside + int(0.8 * free))
         is_issued = context.device.asynchronous and context.tiers
         shares = _SHARES_WHEN_ISSUED if is_issued else _SHARES if context.tiers else (0.9, 0.5)
         for tried, fusion in enumerate(fusions, 1):
@@ -122,7 +159,7 @@ class _Search:
                     continue  # however short the step, fewer tiles may save the host much time
                 if self.spent > (effort if self.best or is_settled else _PATIENCE):
                     return
-            if (is_settled or tried >= _ROOMY_TRIES) and fusion.most_held * _ROOMY < self._outside:
+            if (is_settled or tried >= _ROOMY_TRIES) and fusion.most_held * _ROOMY < self.outside:
                 return
 
     def _try_streamed(self, items: list[Loop | int], fusion: LoopFusion, budget: int) -> bool:
@@ -137,7 +174,12 @@ class _Search:
                 is_settled = True
         return is_settled
 
-    def try_in_memory(self, budget: int) -> None:
+    def fits_in_memory(self, budget: int) -> bool:
+        self.best, self._price = None, inf
+        self.try_in_memory(budget, any_will_do=True)
+        return bool(self.best)
+
+    def try_in_memory(self, budget: int, any_will_do: bool = False) -> None:
         """Tries plans that offload and recompute whole tensors, as untiled ones do.
 
         A streamed tensor's transfers overlap only with its own loops, which on a fast device are
@@ -146,21 +188,23 @@ class _Search:
         """
         flow, device, free = self._context.flow, self._context.device, budget - self.fixed
         is_alone = flow.ranks == 1 and not self._context.is_paging
-        if not (device.asynchronous and is_alone and 0 < free < self._outside):
+        if not (device.asynchronous and is_alone and 0 < free < self.outside):
             return
-        seen = set()
+        seen, reserving = set(), self._reserving(free)
         for passes, largest, share in _IN_MEMORY:
             context = self._context.in_memory(passes)
-            storable = int(min(free * largest, self._outside))
+            storable = int(min(free * largest, self.outside))
             recomputed = RecomputeSelector(context).recomputed(RecomputePolicy(), storable)
             fusion = LoopFusion(context, GridSearch(context), recomputed)
             if (items := self._unless_slower(fusion.loops(free, share, storable))) is None:
                 continue
-            graph = Streaming(context, items, fusion.subgraphs).least_streamed(budget)
+            graph = Streaming(context, items, fusion.subgraphs).least_streamed(budget, reserving)
             if graph and graph not in seen and not self._is_slower(graph):
                 seen.add(graph)
-                if plan := plan_in_order(graph, budget, self._reserving(free)):
+                if plan := plan_in_order(graph, budget, reserving):
                     self._offer(plan, items)
+                    if any_will_do:
+                        return
 
     def _unless_slower(self, items: Iterable[Loop | int]) -> list[Loop | int] | None:
         context, found, seconds = self._context, [], 0.0
@@ -202,12 +246,13 @@ class _Search:
             nbytes = max(0, nbytes - tier.capacity)
         return replace(device, tiers=tuple(tiers))
 
-    def least(self) -> Tiling | None:
+    def least(self, budget: float = inf) -> Tiling | None:
+        """Returns the plan with the lowest peak. It may give up on one that is over `budget`."""
         context, best = self._context, None
         self._grids.steepness = _STEEPNESS_FOR_THE_LEAST
         storable = max([8 * context.grain, *(tier.capacity for tier in context.tiers)])
         for fusion in self._fusions(storable, inf):
-            if context.tiers and fusion.most_streamed > self._outside:
+            if context.tiers and fusion.most_streamed > self.outside:
                 continue
             items = list(fusion.loops(0, 0, storable))
             if graph := Streaming(context, items, fusion.subgraphs).graph(0, 0):
@@ -218,7 +263,29 @@ class _Search:
                     break
             if best and self.spent > 2 * _PATIENCE:
                 break
-        return best
+        if best or not context.tiers:
+            return best
+        first, *others = self._fusions(storable, inf)
+        shallow = (it for it in others if it.work <= _DEEPEST * len(context.order))
+        leanest = min([first, *shallow], key=lambda fusion: fusion.most_held)
+        lacking = max(0, leanest.most_held - self.outside)
+        return (
+            self._with_full_tiers(leanest, storable, lacking)
+            if self.fixed + lacking < budget
+            else None
+        )
+
+    def _with_full_tiers(self, fusion: LoopFusion, storable: int, lacking: int) -> Tiling | None:
+        """Returns the least plan that holds in memory what the tiers have no room for."""
+        items, low = list(fusion.loops(lacking, 1 / _PRECISION, storable)), self.fixed + lacking
+        streaming = Streaming(self._context, items, fusion.subgraphs)
+        step, most = max(1, low // _PRECISION), 2 * plain_peak(self._context.flow.graph)
+        while not (graph := streaming.graph(low + step, 0)) and step < most:
+            low, step = low + step, 2 * step
+        while graph and (step := step // 2) > low // _PRECISION:
+            leaner = streaming.graph(low + step, 0)
+            graph, low = leaner or graph, low if leaner else low + step
+        return graph and self._tiling(least_plan(graph, self._context.device, _METHODS, 0), items)
 
     def _tiling(self, plan: Plan, items: list[Loop | int]) -> Tiling:
         context, loops = self._context, (item for item in items if isinstance(item, Loop))
@@ -226,21 +293,20 @@ class _Search:
 
     def _fusions(self, storable: int, room: float) -> Iterator[LoopFusion]:
         """Yields ways to fuse ops into loops, from the fastest to the one that stores least."""
-        context, seen = self._context, set()
-        made = sum(context.size[b] for b in context.writer if context.is_large(b))
-        unit = sum(context.seconds) / max(1, made)
-        policies = (
-            RecomputePolicy(byte_price * unit, narrow)
-            for byte_price in _BYTE_PRICES
-            for narrow in (True, False)
-        )
+        prices = (byte_price * self._unit for byte_price in _BYTE_PRICES)
+        policies = (RecomputePolicy(price, narrow) for price in prices for narrow in (True, False))
+        seen = set()
         for policy in RecomputePolicy(), *policies:
-            recomputed = self._selector.recomputed(policy, storable)
-            if recomputed not in seen:
-                seen.add(recomputed)
-                fusion = LoopFusion(context, self._grids, recomputed)
-                if fusion.most_held <= room:
-                    yield fusion
+            if (fusion := self._fusion(policy, storable)) not in seen and fusion.most_held <= room:
+                yield fusion
+            seen.add(fusion)
+
+    def _fusion(self, policy: RecomputePolicy, storable: int) -> LoopFusion:
+        if (policy, storable) not in self._fused:
+            self._fused[policy, storable] = self._selector.recomputed(policy, storable)
+        if (recomputed := self._fused[policy, storable]) not in self._fusion_of:
+            self._fusion_of[recomputed] = LoopFusion(self._context, self._grids, recomputed)
+        return self._fusion_of[recomputed]
 
 
 def _fixed_bytes(graph: Graph) -> int:

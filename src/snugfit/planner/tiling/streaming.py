@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from snugfit.cost import Device
 from snugfit.graph import Buffer, Graph, Kind, Op, Phase
 from snugfit.graph.lifetimes import live_bytes, streamed_peaks
 from snugfit.graph.loops import Loop
@@ -49,13 +50,17 @@ class Streaming:
             life = clock[touched[buffer][-1] + 1] - clock[touched[buffer][0]]
             return float(traffic[buffer] / context.size[buffer] / (life + 1e-9))
 
+        def stay(buffer: int) -> slice:
+            is_lasting = graph.buffers[buffer].kind.lasting
+            return slice(None if is_lasting else max(touched[buffer], default=0) + 1)
+
         rooms = {tier.name: np.full(len(order), tier.capacity) for tier in context.tiers}
         for buffer in graph.resident:
             if (tier := graph.buffers[buffer].tier) in rooms:
-                rooms[tier][: max(touched[buffer], default=0) + 1] -= context.size[buffer]
+                rooms[tier][stay(buffer)] -= context.size[buffer]
         for buffer, tier in graph.stored:
-            if tier in rooms and not context.is_paging:
-                rooms[tier][: max(touched[buffer], default=0) + 1] -= context.size[buffer]
+            if tier in rooms and (graph.buffers[buffer].kind.lasting or not context.is_paging):
+                rooms[tier][stay(buffer)] -= context.size[buffer]
         tiers = {}
         for buffer in sorted(self._candidates, key=worth, reverse=True):
             uses, nbytes = touched[buffer], context.size[buffer]
@@ -73,9 +78,9 @@ class Streaming:
                 tiers[buffer] = name
         return self._graph(tiers)
 
-    def least_streamed(self, budget: int) -> Graph | None:
+    def least_streamed(self, budget: int, device: Device) -> Graph | None:
         """Returns a graph that streams only what an op has no room for, and whose ops may be
-        replayed. None if that is not enough for some op, or the first tier is too small."""
+        replayed. None if that is not enough for some op, or `device`'s tier is too small."""
         context, tier, tiers = self._context, self._context.tiers[0], dict[int, str]()
         while True:
             graph, chosen = self._graph(tiers), set[int]()
@@ -97,7 +102,8 @@ class Streaming:
                 break
             tiers |= dict.fromkeys(chosen, tier.name)
         stored = sum(context.size[buffer] for buffer, name in graph.stored if name == tier.name)
-        if tiers and stored + streamed_peaks(graph)[tier.name] > tier.capacity:
+        room = next(it.capacity for it in device.tiers if it.name == tier.name)
+        if tiers and stored + streamed_peaks(graph)[tier.name] > room:
             return None
         return self._with_replays(graph)
 
