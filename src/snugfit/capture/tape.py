@@ -414,7 +414,7 @@ class Tape:
 
     def prune(self) -> None:
         """Forgets what nothing can ask for again. Memory and copies go with their values."""
-        live = [slot for slot in self.slots.values() if slot.saves or slot.visible]
+        live = {slot for slot in self.slots.values() if slot.saves or slot.visible}
         needed = {slot.value for slot in live}
         kept = []
 
@@ -434,7 +434,7 @@ class Tape:
         self.slots = {
             key: slot
             for key, slot in self.slots.items()
-            if slot.saves or slot.visible or key in read or key in self.archive.keys
+            if slot in live or key in read or key in self.archive.keys
         }
         self.new_slots = [slot for slot in self.new_slots if slot.saves or slot.visible]
         self.held = {key: held for key, held in self.held.items() if not held.storage.expired()}
