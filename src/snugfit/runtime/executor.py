@@ -31,6 +31,10 @@ class _InFlight(NamedTuple):
     pairs: Pairs
 
 
+def _allocate_all(cells: list[Cell]) -> list[UntypedStorage]:
+    return [allocate(cell.nbytes, cell.device) for cell in cells]
+
+
 class Executor:
     """Runs forward ops itself. Its caller runs every other op, between two calls of `advance`."""
 
@@ -41,9 +45,10 @@ class Executor:
         backings: Mapping[str, Backing],
         run: Callable[[int], None],
         before_loading: Callable[[int], None] = lambda nbytes: None,
+        allocate_all: Callable[[list[Cell]], list[UntypedStorage]] = _allocate_all,
     ) -> None:
         self.plan, self._cells, self._backings, self._run = plan, cells, backings, run
-        self._before_loading = before_loading
+        self._before_loading, self._allocate_all = before_loading, allocate_all
         self.cursor = 0
         self.reached = -1  # the op that the caller was last told to run
         self.bytes_stored = 0
@@ -110,7 +115,7 @@ class Executor:
     def _load(self, step: Load) -> None:
         backing, cells = self._backings[step.tier], [self._cells[b] for b in step.buffers]
         self._before_loading(sum(cell.nbytes for cell in cells))
-        pairs = [(allocate(cell.nbytes, cell.device), cell.copy) for cell in cells]
+        pairs = [*zip(self._allocate_all(cells), [cell.copy for cell in cells], strict=True)]
         self._in_flight[step.transfer] = _InFlight(backing.load(pairs), cells, pairs)
 
     def _wait(self, number: int) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from snugfit._torch import autograd, settings
 from snugfit._torch.dispatch import no_torch_function
@@ -27,7 +27,7 @@ from snugfit.engine.warm import extension
 from snugfit.engine.warm.recording import RecordedOp
 from snugfit.engine.warm.trace import Trace
 from snugfit.graph import Kind, Load, Store, Wait
-from snugfit.runtime.executor import Executor
+from snugfit.runtime.executor import Cell, Executor
 
 _TREATMENTS = {Treatment.METADATA: 1, Treatment.COMPOSITE: 2}  # as native/warm.cpp numbers them
 
@@ -72,7 +72,12 @@ class WarmStep:
         self._moving: dict[int, tuple[int, ...]] = {}  # the buffers of each transfer under way
         self._add_pages()
         self.executor = Executor(
-            plan, self.cells, driver.machine.backings, self._unexpected, self.make_room
+            plan,
+            self.cells,
+            driver.machine.backings,
+            self._unexpected,
+            self.make_room,
+            _allocate_all,
         )
         driver.tracker.stats.expect(
             trace.plain_peak + driver.persistent.pages_to_come, plan.planned_peak
@@ -295,6 +300,11 @@ class WarmStep:
     def all_released(self) -> None:
         if self.is_following and self.has_returned:
             self._owner.end_warm_step(trained=False)
+
+
+def _allocate_all(cells: list[Cell]) -> list[UntypedStorage]:
+    """Allocates a load's storages with one call, since it may have dozens."""
+    return list(extension.load().allocate_all([cell.nbytes for cell in cells], cells[0].device))
 
 
 def _closing(close: Callable[[], None]) -> Callable[..., None]:

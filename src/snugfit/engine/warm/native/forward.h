@@ -30,6 +30,7 @@ class Forward : public Executor {
     if (traced.planned != NONE && !advance(traced.planned)) return "a tensor was changed in place";
     strayed_ = "an op has failed";
     make_room(traced);
+    if (log.size() + 1 < trace->ops.size()) trace->ops[log.size() + 1].prefetch();
     if (stack.size() == count) return run_first(traced, logged, keys, stack), "";
     Stack own = torch::jit::pop(stack, count);
     run_first(traced, logged, keys, own);

@@ -22,7 +22,7 @@ struct Operand {
   bool is_read = true;    // false if the op takes only its shape and type
   bool is_logged = true;  // false if it is only read, by an op that is never replayed
   Watch watch = Watch::NOTHING;
-  std::vector<int64_t> sizes, strides;  // the largest sizes that the plan allows
+  c10::DimVector sizes, strides;  // the largest sizes that the plan allows
   at::ScalarType dtype;
   c10::Device device = c10::kCPU;
   bool is_contiguous = false, is_dense = false;
@@ -30,7 +30,7 @@ struct Operand {
   // Other strides may make a kernel copy it, which the plan has no room for.
   bool admits(const Tensor& t, bool exactly) const {
     if (!is_ordinary(t) || t.scalar_type() != dtype || t.device() != device) return false;
-    if (exactly) return t.sizes() == sizes && t.strides() == strides;
+    if (exactly) return t.sizes().equals(sizes) && t.strides().equals(strides);
     return std::ranges::equal(t.sizes(), sizes, std::less_equal()) &&
            (t.is_contiguous() || (!is_contiguous && t.is_non_overlapping_and_dense() >= is_dense));
   }
@@ -60,6 +60,12 @@ inline bool matches(const IValue& item, const IValue& recorded, Match match) {
   return item.isGenerator() ? item.isSameIdentity(recorded) : item == recorded;
 }
 
+template <class Items>
+void prefetch_all(const Items& items) {
+  auto* first = reinterpret_cast<const char*>(items.data());
+  for (size_t at = 0; at < items.size() * sizeof(items[0]); at += 64) __builtin_prefetch(first + at);
+}
+
 struct TracedOp {
   c10::OperatorHandle op;
   Stack arguments;
@@ -75,6 +81,11 @@ struct TracedOp {
   // The overload that takes a generator, and where.
   std::optional<c10::OperatorHandle> with_generator;
   int generator_position = NONE;
+
+  // A trace is too large for the cache, and this op is due once the present kernel has run.
+  void prefetch() const {
+    prefetch_all(arguments), prefetch_all(matching), prefetch_all(operands), prefetch_all(results);
+  }
 
   bool admits(const c10::OperatorHandle& called, c10::ArrayRef<IValue> given) const {
     if (called != op) return false;

@@ -1,6 +1,7 @@
 // The Python module for warm steps: builds traces and intercepts ops.
 
 #include <ATen/core/PythonFallbackKernel.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -220,7 +221,7 @@ TracedOp traced_op(const Name& name, const py::list& given, std::vector<Operand>
   size_t at = 0;
   for_operands(traced.arguments, [&](const Tensor& t) {
     Operand& operand = operands.at(at++);
-    operand.strides = t.strides().vec(), operand.dtype = t.scalar_type(),
+    operand.strides = c10::DimVector(t.strides()), operand.dtype = t.scalar_type(),
     operand.device = t.device();
     operand.is_contiguous = t.is_contiguous(), operand.is_dense = t.is_non_overlapping_and_dense();
   });
@@ -237,6 +238,13 @@ Storage storage_at(uintptr_t key) {
       c10::intrusive_ptr<StorageImpl>::reclaim_copy(reinterpret_cast<StorageImpl*>(key)));
 }
 
+std::vector<Storage> allocate_all(const std::vector<int64_t>& sizes, c10::Device device) {
+  std::vector<Storage> made;
+  for (int64_t nbytes : sizes)
+    made.push_back(at::empty({nbytes}, at::dtype(at::kByte).device(device)).storage());
+  return made;
+}
+
 Step::Keys keys_of(const py::iterable& keys) {
   Step::Keys found;
   for (py::handle key : keys) found.insert(static_cast<StorageImpl*>(PyLong_AsVoidPtr(key.ptr())));
@@ -247,7 +255,7 @@ void define_trace(py::module_& module) {
   py::class_<Operand>(module, "Operand")
       .def(py::init([](int buffer, int external, bool is_read, bool is_logged, int watch,
                        std::vector<int64_t> sizes) {
-        return Operand{buffer, external, is_read, is_logged, Watch(watch), std::move(sizes)};
+        return Operand{buffer, external, is_read, is_logged, Watch(watch), c10::DimVector(sizes)};
       }));
   py::class_<TracedOp>(module, "TracedOp")
       .def(py::init(&traced_op))
@@ -290,6 +298,7 @@ void define_trace(py::module_& module) {
 
 void define_step(py::module_& module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
+  module.def("allocate_all", &allocate_all, Unlocked());
   module.def("recorded",
              [](py::object item) { return unwrapped(item) ? recorded(*unwrapped(item)) : item; });
   py::class_<Step, std::shared_ptr<Step>>(module, "Step")
