@@ -8,6 +8,7 @@ import devices
 import pytest
 import torch
 from cuda_stub.build import STARTUP
+from heap import freeze_libraries
 
 from snugfit.analysis import calibration
 
@@ -24,9 +25,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    """Keeps the libraries' millions of objects out of each collection and search for aliases."""
     gc.collect()
-    gc.freeze()
+    freeze_libraries()
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +67,7 @@ def no_wait_is_missing():
 def earlier_garbage_stays():
     """Freezes what earlier tests left, which would hide growth if it went in mid-measurement."""
     gc.collect(), gc.collect()  # a finalizer may leave more
-    gc.freeze()
+    freeze_libraries()
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from itertools import pairwise
 
 import cuda_stub
 import torch
+from heap import freeze_libraries
 from torch import nn
 from torch.nn import functional
 
@@ -203,7 +204,7 @@ def main():
     del weight
     for job in map(Job, range(options.first, options.end)):
         clear()
-        gc.freeze()  # or each collection would go through all of torch
+        freeze_libraries()
         began = time.process_time()
         try:
             found = {"least": job.least()} if options.least else job.check(options.allow_retries)

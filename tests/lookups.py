@@ -1,15 +1,14 @@
 """Small models with large tables, and their training on uneven shares of each batch."""
 
-import gc
-
 import torch
+from heap import freeze_libraries
 from ranks import rank, size
 from torch import nn
 from torch.nn import functional as F
 
 ROWS, WIDTH, SAMPLES = 4099, 32, 24
 if size() > 1:
-    gc.freeze()  # each table is looked for among all objects, which would take most of the time
+    freeze_libraries()
 
 
 class Net(nn.Module):

@@ -6,7 +6,6 @@ changes, generators and exceptions. Each runs plainly and fitted, and all that i
 
 import copy
 import ctypes
-import gc
 import random
 import sys
 import traceback
@@ -20,6 +19,7 @@ import numpy as np
 import tiles
 import torch
 import torch.nn.functional as F
+from heap import freeze_libraries
 from tiles import assert_close, float64
 from torch import nn
 from twins import assert_same
@@ -411,7 +411,7 @@ def _has_saved_memory(model):
 
 def main(first, end):
     counts = Counter()
-    gc.freeze()  # or each search for aliases goes through all of torch's objects
+    freeze_libraries()
     for seed in range(first, end):
         try:
             outcome = check(seed)

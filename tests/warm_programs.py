@@ -4,7 +4,6 @@ shapes or its hooks at some point in the middle. Each is compared with plain PyT
     PYTHONPATH=src python tests/warm_programs.py FIRST_SEED END_SEED [WAY ...]
 """
 
-import gc
 import random
 import sys
 import traceback
@@ -15,6 +14,7 @@ from unittest import mock
 
 import random_programs
 import torch
+from heap import freeze_libraries
 from random_programs import REFUSALS, Program, few_random_tiles
 from tiles import assert_close, float64
 from traces import watched_traces, without_compiler
@@ -170,7 +170,7 @@ def check(seed, way="native"):
 
 def main(first, end, ways):
     counts = Counter()
-    gc.freeze()  # or each search for aliases goes through all of torch's objects
+    freeze_libraries()
     for seed in range(first, end):
         try:
             counts += check(seed, ways[seed % len(ways)])

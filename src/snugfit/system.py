@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -54,6 +55,22 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def all_objects(*variables: Any) -> list[Any]:
+    """Returns the objects that the garbage collector tracks, with those that have been frozen.
+
+    Those are found from the others, from the modules, and from these `variables`.
+    """
+    found = gc.get_objects()
+    if gc.get_freeze_count():  # to thaw them and freeze again would keep today's garbage for good
+        seen, frontier = set(map(id, found)), [*found, sys.modules, variables]
+        while frontier:
+            referents = filter(gc.is_tracked, gc.get_referents(*frontier))
+            fresh = {id(item): item for item in referents if id(item) not in seen}
+            seen.update(fresh)
+            found += (frontier := list(fresh.values()))
+    return found
 
 
 def total_bytes() -> int:

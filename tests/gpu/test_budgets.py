@@ -9,6 +9,7 @@ from pathlib import Path
 import gpu_jobs
 import pytest
 import torch
+from heap import freeze_libraries
 from torch import nn
 from twins import Net, assert_same, stack, state_of
 
@@ -23,7 +24,7 @@ NO_DISK = {"disk_budget": 0}
 @pytest.fixture(autouse=True)
 def nothing_is_left_of_earlier_tests():
     gpu_jobs.clear()
-    gc.freeze()
+    freeze_libraries()
     yield
     gc.unfreeze()
 

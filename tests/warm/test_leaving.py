@@ -9,9 +9,8 @@ from unittest import mock
 import pytest
 import torch
 from devices import room_of
+from other_paths import MIDDLES, build, finish, same
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 from traces import watched_traces
 from twins import WAYS, Net, assert_same, batch, same_when_fitted, stack, state_of
 
@@ -20,36 +19,6 @@ from snugfit.engine.memory_tracker import MemoryTracker
 from snugfit.engine.steps import Steps
 
 pytestmark = pytest.mark.any_device
-
-
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        context.save_for_backward(x)
-        return x * 2
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient * context.saved_tensors[0].sign()
-
-
-def build():
-    def run(net, x):
-        hidden = net.first(x)
-        return net.second(net.middle[0](net, hidden)) + hidden
-
-    half = nn.Dropout(0.2), nn.BatchNorm1d(32)
-    return Net(
-        run, first=stack(*half, depth=3), second=stack(*half, depth=3), middle=[same], kept=[]
-    )
-
-
-def same(net, hidden):
-    return hidden
-
-
-def finish(model, output):
-    output.cos().mean().backward()
 
 
 def after_warm_steps(middle=same, then=finish, budget="3.5MiB", **options):
@@ -69,35 +38,6 @@ def after_warm_steps(middle=same, then=finish, budget="3.5MiB", **options):
     with watched_traces() as traces:
         same_when_fitted(program, budget, **options)
     return traces
-
-
-def counting_flops(net, hidden):
-    with FlopCounterMode(display=False) as counter:
-        hidden = hidden @ torch.eye(32)
-    return hidden * (counter.get_total_flops() / 2**22)
-
-
-def catching(net, hidden):
-    with suppress(RuntimeError):
-        hidden = hidden @ torch.ones(3, 3)
-    return hidden
-
-
-MIDDLES = {
-    "another op": lambda net, hidden: hidden.sin(),
-    "a change in place": lambda net, hidden: hidden.mul_(0.5),
-    "an item": lambda net, hidden: hidden * hidden.mean().item(),
-    "a list": lambda net, hidden: hidden + hidden[0].tolist()[0],
-    "a kept tensor": lambda net, hidden: net.kept.append(hidden) or hidden,
-    "a detached tensor": lambda net, hidden: hidden.detach(),
-    "its data": lambda net, hidden: hidden.data.mul_(0.5).mean() + hidden,
-    "a larger tensor": lambda net, hidden: torch.cat([hidden, hidden]).sin()[::2],
-    "an autograd function": lambda net, hidden: Doubled.apply(hidden),
-    "checkpointing": lambda net, hidden: checkpoint(torch.sin, hidden, use_reentrant=False),
-    "a dispatch mode": counting_flops,
-    "a caught error": catching,
-    "an exception": lambda net, hidden: net.kept.append(hidden) or 1 / 0,
-}
 
 
 @pytest.mark.parametrize("way", ["offload", "recompute"])

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from warm_programs import check
+from warm_programs import WAYS, check
 
 
 @pytest.mark.parametrize(
@@ -22,3 +22,14 @@ def test_the_copies_of_guards_stay_within_a_full_budget(seed, earlier_garbage_st
     assert counts["left"]
     assert not counts["over the budget"]
     assert not counts["refused"]
+
+
+@pytest.mark.parametrize("way", WAYS[1:])
+@pytest.mark.parametrize(
+    "seeds", [range(2, 5), pytest.param(range(5, 25), marks=pytest.mark.slow)], ids=str
+)
+def test_so_do_programs_that_run_on_cached_plans(seeds, way, earlier_garbage_stays):
+    counts = sum((check(seed, way) for seed in seeds), Counter())
+    assert not counts["over the budget"]
+    assert 10 * counts["refused"] <= len(seeds)
+    assert 3 * min(counts["confirmed"], counts["squashed"]) >= len(seeds)

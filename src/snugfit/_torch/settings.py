@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         for op in _PRECISIONS
     ),
 ]
+_GETTERS = [get for get, _ in _SWITCHES]
 
 
 def tf32() -> tuple[bool, bool]:
@@ -35,7 +37,7 @@ def tf32() -> tuple[bool, bool]:
 
 
 def current() -> Settings:
-    return tuple([get() for get, _ in _SWITCHES])
+    return tuple(map(call, _GETTERS))
 
 
 def applied(wanted: Settings) -> AbstractContextManager[None]:
@@ -56,8 +58,16 @@ def _changed(now: Settings, wanted: Settings) -> Iterator[None]:
             put(old)
 
 
-@contextmanager
-def bare() -> Iterator[None]:
+class bare:
     """Sends ops straight to their kernels, past modes, subclasses and autocast."""
-    with no_dispatch_modes(), no_torch_function(), no_autocast():
-        yield
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        self._guards = no_dispatch_modes(), no_torch_function(), no_autocast()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from snugfit import system
 from snugfit._torch.tensors import key_of, storage_of
 
 _CONTAINERS = dict, tuple  # the collector stops tracking these when they hold nothing that it does
@@ -130,7 +131,8 @@ class Reachable(NamedTuple):
 def reachable() -> Reachable:
     """Finds all arrays and tensors by a slow scan of referents, since `gc` lists no arrays."""
     found = Reachable([], set())
-    items: Iterable[Any] = gc.get_referents(*gc.get_objects()) + list(_local_variables())
+    variables = list(_local_variables())
+    items: Iterable[Any] = gc.get_referents(*system.all_objects(*variables)) + variables
     for _ in range(_DEEPEST_SEARCH):
         untracked = []
         for item in items:

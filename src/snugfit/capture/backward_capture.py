@@ -16,7 +16,7 @@ from snugfit._torch.engine_proxy import Pass
 from snugfit.capture import barriers
 from snugfit.capture.backward_inference import derivative_of
 from snugfit.capture.derivatives import Derivative
-from snugfit.capture.operators import leaves
+from snugfit.capture.operators import tensors_among
 from snugfit.capture.recorder import Args, Kwargs, Recorder
 from snugfit.capture.saving import Saver
 from snugfit.capture.tape import SyncPoint
@@ -52,7 +52,7 @@ class _PassRecorder(Recorder):
         self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs, node = kwargs or {}, autograd.current_node()
-        tensors = [item for item in leaves([args, *kwargs.values()]) if isinstance(item, Tensor)]
+        tensors = tensors_among(args, kwargs)
         with no_torch_function():
             waiting = [tensor for tensor in tensors if self.awaits(tensor)]
         # Nodes that feed leaves have the highest number; those of an inner pass are new.

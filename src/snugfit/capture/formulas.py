@@ -14,7 +14,7 @@ from snugfit._torch.autograd import expected_gradients
 from snugfit._torch.dispatch import no_dispatch_modes
 from snugfit._torch.modes import ThreadMode
 from snugfit._torch.tensors import is_view, storage_key, storage_of, storage_users
-from snugfit.capture.operators import Treatment, decompose, describe, leaves
+from snugfit.capture.operators import Treatment, decompose, describe, tensors_among
 from snugfit.capture.prediction import Argument, Fresh, Prediction, Predictor
 from snugfit.capture.tensors import Layout, is_ordinary
 from snugfit.capture.values import Saved
@@ -130,8 +130,7 @@ class Formulas(ThreadMode):
                 self._temporaries[storage_key(tensor)] = storage_of(tensor)
                 results.append(tensor)
             elif isinstance(result, Argument):
-                tensors = [t for t in leaves([args, *kwargs.values()]) if isinstance(t, Tensor)]
-                results.append(tensors[result.position])
+                results.append(tensors_among(args, kwargs)[result.position])
             else:
                 results.append(None)
         formula = self._formula

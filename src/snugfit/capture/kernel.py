@@ -103,13 +103,19 @@ class Kernel:
         def hollow(layout: Layout) -> Tensor:
             return layout.placeholder(layout.span, complaint=None)  # its data is never read
 
-        args = mapped(hollow, Layout, mapped(real, Ref, self.args))
+        args = mapped(real, Ref, self.args)
+        if Layout in map(type, args):
+            args = mapped(hollow, Layout, args)
         kwargs = {name: mapped(real, Ref, item) for name, item in self.kwargs.items()}
         for change in self.changes:
             if change.new.storage is None and not (change.new.external and self.done):
                 change.new.storage = targets[change.old]
         returned = self._call(args, kwargs)
-        if self.done and any(guard.changed_during_replay() for guard in self.guards):
+        if (
+            self.done
+            and self.guards
+            and any(guard.changed_during_replay() for guard in self.guards)
+        ):
             raise changed_in_place(self.site)
         for index, result in enumerate(leaves(returned)):
             if (value := self.results[index]) and value.storage is None:

@@ -1,6 +1,6 @@
 """What an operator's schema and tags say about how it can be recorded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import cache
@@ -38,6 +38,8 @@ class Operator(NamedTuple):
     ignores_data: bool  # uses only the shape and type of its first argument
 
 
+_NESTS = frozenset((list, tuple))
+NUMBERS = frozenset((int, float, bool, type(None)))  # and None: the usual items beside tensors
 _UNDECLARED_METADATA = {
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size", "is_pinned"),
     *("_has_same_storage_numel", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),
@@ -117,25 +119,39 @@ def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    if operator.writes is _RUNNING_STATISTICS and not args[5]:
+    if not operator.writes or (operator.writes is _RUNNING_STATISTICS and not args[5]):
         return []
-    found = (args[i] if i < len(args) else kwargs.get(name) for i, name in operator.writes)
-    return [item for item in leaves(list(found)) if item is not None]
+    found = [args[i] if i < len(args) else kwargs.get(name) for i, name in operator.writes]
+    return [item for item in leaves(found) if item is not None]
 
 
-def leaves(nest: Any) -> Iterator[Any]:
-    """Yields the items of an op's arguments or results. Named tuples count as items."""
-    if type(nest) in (list, tuple):
-        for item in nest:
-            yield from leaves(item)
-    else:
-        yield nest
+def leaves(nest: Any) -> list[Any]:
+    """Returns the items of an op's arguments or results. Named tuples count as items."""
+    if type(nest) not in _NESTS:
+        return [nest]
+    found = []
+    for item in nest:
+        if type(item) in _NESTS:
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
+
+
+def tensors_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    items = leaves([args, *kwargs.values()] if kwargs else args)
+    return [item for item in items if type(item) not in NUMBERS and isinstance(item, torch.Tensor)]
 
 
 def mapped(function: Callable[[Any], Any], kind: type, nest: Any) -> Any:
     """Applies `function` to the items of one kind in `nest`. Lists become tuples, to hash."""
-    if isinstance(nest, kind):
-        return function(nest)
-    if type(nest) in (list, tuple):
-        return tuple([mapped(function, kind, item) for item in nest])
-    return nest
+    if type(nest) not in _NESTS:
+        return function(nest) if isinstance(nest, kind) else nest
+    found = []
+    for item in nest:
+        if type(item) in _NESTS:
+            item = mapped(function, kind, item)
+        elif type(item) not in NUMBERS and isinstance(item, kind):
+            item = function(item)
+        found.append(item)
+    return tuple(found)

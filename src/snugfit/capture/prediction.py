@@ -20,7 +20,7 @@ from snugfit._torch.tensors import storage_key, storage_of, suggest_memory_forma
 from snugfit.backends import backend_for
 from snugfit.capture import cuda_emulation, estimates, families
 from snugfit.capture.meta_kernels import META_KERNELS
-from snugfit.capture.operators import describe, leaves, mapped, written
+from snugfit.capture.operators import describe, leaves, mapped, tensors_among, written
 from snugfit.capture.shape_cache import CanonicalShapes
 from snugfit.capture.strands import is_dense
 from snugfit.capture.tensors import Layout, is_ordinary
@@ -142,10 +142,12 @@ class _Scalar(NamedTuple):
 
 
 def signature_of(item: Any) -> Any:
+    if (kind := type(item)) is list or kind is tuple:
+        return tuple([it if type(it) is int else signature_of(it) for it in item])
     if isinstance(item, Tensor):
-        return Layout.of(item)._replace(offset=0) if item.storage_offset() else Layout.of(item)
-    if type(item) in (list, tuple):
-        return tuple([signature_of(inner) for inner in item])
+        return layout._replace(offset=0) if (layout := Layout.of(item)).offset else layout
+    if item is None or kind is bool or kind is float:
+        return item if item is None else _Scalar(kind, item)
     if isinstance(item, torch.Generator):
         return None
     return _Scalar(type(item), item) if isinstance(item, float | complex | bool) else item
@@ -242,7 +244,7 @@ def _run(
 ) -> tuple[Results, Any]:
     with torch.inference_mode(False), torch.no_grad():
         args, kwargs = arguments(call, make)
-        inputs = [item for item in leaves([args, *kwargs.values()]) if isinstance(item, Tensor)]
+        inputs = tensors_among(args, kwargs)
         changed = written(describe(op, "cpu"), args, kwargs)
         before = [Layout.of(tensor) for tensor in changed]
         with mode:

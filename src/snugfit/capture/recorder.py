@@ -39,6 +39,7 @@ from snugfit.capture.operators import (
     is_replayable,
     leaves,
     mapped,
+    tensors_among,
     written,
 )
 from snugfit.capture.prediction import Argument, Fresh, Prediction, observed, signature_of
@@ -205,7 +206,9 @@ class Recorder(ThreadMode):
     ) -> Any:
         kwargs = kwargs or {}
         interrupts.deliver()
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if types and any(
+            kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types
+        ):
             self._note_op(None)
             return NotImplemented  # the subclass turns it into ops on ordinary tensors
         operator = describe(op, self._tape.device.type) if isinstance(op, OpOverload) else None
@@ -233,7 +236,7 @@ class Recorder(ThreadMode):
         if not autograd.packs_with(self._pack):
             self._obstruct("it has saved-tensor hooks of its own, as activation checkpointing does")
             self.origins.foreign.update((autograd.next_sequence() - 1, autograd.next_sequence()))
-        tensors = [item for item in leaves([args, *kwargs.values()]) if isinstance(item, Tensor)]
+        tensors = tensors_among(args, kwargs)
         is_opaque = operator.treatment is Treatment.OPAQUE or operator.name.startswith(_QUANTISING)
         if is_opaque or not all(map(is_ordinary, tensors)):
             self._note_op(None)
@@ -258,7 +261,7 @@ class Recorder(ThreadMode):
             if is_list or (not operator.random and self._is_bookkeeping(made, sources, targets)):
                 return self._run_directly(op, args, kwargs, targets)
             if any(layout.device == self._tape.device for layout in made):
-                return self._record(op, operator, prediction, args, kwargs, tensors)
+                return self._record(op, operator, prediction, args, kwargs, tensors, targets)
         if targets or operator.ignores_data:
             return self._run_opaque(op, operator, args, kwargs, sources)
         return self._run_on_data(op, operator, args, kwargs, tensors)
@@ -306,10 +309,11 @@ class Recorder(ThreadMode):
         args: Args,
         kwargs: Kwargs,
         tensors: list[Tensor],
+        targets: list[Tensor],
     ) -> Any:
         tape = self._tape
         self._watch(tensors[operator.ignores_data :])
-        slots = dict.fromkeys(map(tape.slot_of, targets := written(operator, args, kwargs)))
+        slots = dict.fromkeys(map(tape.slot_of, targets))
         if lists.is_listed(operator.name):  # these count a change only as they run
             torch.autograd.graph.increment_version(targets)
         kernel = self._kernel(op, operator, prediction, args, kwargs)
@@ -330,7 +334,11 @@ class Recorder(ThreadMode):
         tape.kernels.append(kernel)
         if self._log:
             self._log.add_op(LoggedOp(op, kernel.args, kernel.kwargs, kernel.changes, kernel))
-        if self._is_live and any(self._is_read_unseen(target, operator) for target in targets):
+        if (
+            targets
+            and self._is_live
+            and any(self._is_read_unseen(target, operator) for target in targets)
+        ):
             self._flush(SyncPoint(operator.name, kernel.site))
         elif self._speculator:
             self._speculator.run_ahead()

@@ -76,6 +76,7 @@ class Tape:
         self._changes: list[tuple[Slot, Change]] = []  # of externals, in this call
         self._step_changes: list[tuple[Slot, Change]] = []  # of weights, in earlier calls
         self.new_slots: list[Slot] = []
+        self._held_earlier: dict[int, Held] = {}  # by steps whose graphs the user has kept
         self._last_outputs: dict[int, Held] = {}
         self.predictor = Predictor()
         self.formulas = Formulas(device, self.predictor)
@@ -140,7 +141,8 @@ class Tape:
     def counted(self, value: Value) -> int:
         if value.device != self.device or value.key in aliases.unpaged:
             return 0
-        return self.held[value.key].nbytes if value.key in self.held else value.nbytes
+        held = self.held.get(value.key) or self._held_earlier.get(value.key)
+        return held.nbytes if held else value.nbytes
 
     def is_ready(self, tensor: Tensor) -> bool:
         """Whether the tensor itself has its up-to-date data."""
@@ -372,7 +374,7 @@ class Tape:
     def in_memory(self) -> int:
         """The bytes on the device of all that is on the tape, weights that are no pages aside."""
         here = [v for v in self.values() if v.storage is not None and v.device == self.device]
-        externals = {value.key: value.nbytes for value in here if value.external}
+        externals = {value.key: self.counted(value) for value in here if value.external}
         externals |= {
             key: held.nbytes for key, held in self.held.items() if not held.storage.expired()
         }
@@ -392,6 +394,8 @@ class Tape:
         self.prune()
         if outputs := {key: held for key, held in self.held.items() if held.kind is Kind.OUTPUT}:
             self._last_outputs = outputs
+        earlier = self._held_earlier | self.held
+        self._held_earlier = {key: held for key, held in earlier.items() if key in self.slots}
         self.held, self._step_changes, self.collectors = {}, [], set()
         if not self.slots:
             self.lent, self.exposed = {}, {}

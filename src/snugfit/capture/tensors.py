@@ -1,14 +1,15 @@
 """Tensors as views of storage, and placeholders: plain tensors whose data does not exist yet."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from snugfit import system
 from snugfit._torch.dispatch import DispatchKey, excluding, no_dispatch_modes, no_torch_function
 from snugfit._torch.tensors import (
     allow_access,
@@ -50,8 +51,8 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(t: Tensor) -> "Layout":
-        offset: Any = t.storage_offset()
-        return Layout(t.dtype, t.shape, t.stride(), offset, t.device, t.is_conj(), t.is_neg())
+        fields = t.dtype, t.shape, t.stride(), t.storage_offset(), t.device, t.is_conj(), t.is_neg()
+        return tuple.__new__(Layout, fields)  # a third quicker, for each operand of each op
 
     @staticmethod
     def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":
@@ -61,19 +62,18 @@ class Layout(NamedTuple):
     @property
     def span(self) -> int:
         """The bytes of storage that it needs."""
-        if 0 in self.shape:
-            return 0
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
-        return (self.offset + last + 1) * self.dtype.itemsize
+        dtype, shape, stride, offset = self[:4]
+        last: int = sum(map(mul, shape, stride)) - sum(stride)
+        return 0 if 0 in shape else (offset + last + 1) * dtype.itemsize
 
     @property
     def numel(self) -> int:
-        return torch.Size(self.shape).numel()
+        return prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         """The bytes of a dense copy."""
-        return self.numel * self.dtype.itemsize
+        return prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_contiguous(self) -> bool:
@@ -99,8 +99,9 @@ class Layout(NamedTuple):
         return all(size == 1 or mine == theirs for size, mine, theirs in strides)
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=self.device)
-        return self._signed(tensor.set_(storage, self.offset, self.shape, self.stride))
+        dtype, shape, stride, offset, device, conjugate, negative = self
+        tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, stride)
+        return self._signed(tensor) if conjugate or negative else tensor
 
     def within(self, placeholder: Tensor) -> Tensor:
         """Returns this view of a placeholder's storage, which `on` refuses for having no data."""
@@ -156,8 +157,8 @@ def cloned(storage: UntypedStorage) -> UntypedStorage:
 def is_ordinary(tensor: Tensor) -> bool:
     """Returns whether a tensor is nothing more than a strided view of a storage."""
     return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and tensor.layout == torch.strided
+        (type(tensor) in _PLAIN or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__)
+        and tensor.layout is _STRIDED
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
         and not is_zero_tensor(tensor)
         and has_storage(tensor)
@@ -175,9 +176,11 @@ def storages_in(tensor: Tensor) -> list[UntypedStorage]:
 
 
 def version_counter_of(tensor: Tensor) -> Tensor | None:
-    """Returns an empty tensor that shares the version counter, and keeps no memory alive."""
+    """Returns a tensor that shares the version counter, and keeps no activation alive."""
     if tensor.is_inference():
         return None
+    if type(tensor) is torch.nn.Parameter:
+        return tensor
     # Inside a dispatch mode, the layer that shares the count is switched off.
     sharing = excluding(DispatchKey.ADInplaceOrView, False)
     with no_dispatch_modes(), no_torch_function():
@@ -212,7 +215,7 @@ def tensors_on(keys: Container[int]) -> dict[int, list[Tensor]]:
     """Returns all Python tensors on these storages, by a slow scan of every object."""
     found = defaultdict(list)
     with no_torch_function():  # other people's subclasses may refuse any question
-        for item in gc.get_objects():
+        for item in system.all_objects():
             if issubclass(type(item), Tensor) and is_ordinary(item) and storage_key(item) in keys:
                 found[storage_key(item)].append(item)
     return found

@@ -318,10 +318,12 @@ class Driver:
 
     def _speculate(self, call: CallKey) -> None:
         """Starts the plan that the call is expected to have."""
-        for plan in self.plan_cache.predictions(call):
-            self.stop()
-            self.tape.prune()
-            inputs = self._inputs(PlanRequest())
+        if not (plans := self.plan_cache.predictions(call)):
+            return
+        self.stop()
+        self.tape.prune()
+        inputs = self._inputs(PlanRequest())
+        for plan in plans:
             if self._may_cache(is_tiled=bool(plan.lowerer)) and plan.is_ready(inputs, call):
                 speculation = Speculation(plan, self._for_tiles(inputs) if plan.lowerer else inputs)
                 if speculation.match():

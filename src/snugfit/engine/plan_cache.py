@@ -1,8 +1,9 @@
 """Remembers each choice of plan by its tape's signature, so that a warm step builds no graph."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from operator import le
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from snugfit.engine.choice import Choice, PlanInputs
 from snugfit.engine.planning import ample_room
 from snugfit.runtime.summaries import Notes
 
-_MOST_OPS, _LEAST_PLANS = 20_000, 8  # in the cache
+_MOST_OPS, _LEAST_PLANS, _MOST_PLANS = 20_000, 8, 64  # in the cache
+_MOST_TRIED = 4  # plans, for one speculation
 _LONGEST_REST = 256  # calls
 _LEAST_SHARE = 0.7  # of a plan's sizes: a smaller step would recompute much more than it has to
 _MOST_UNUSED = 16  # one part of the capacity in so many, which a plan may keep free in vain
@@ -209,13 +211,16 @@ class PlanCache:
         self._add(CachedPlan(inputs, signature, choice, call), key)
         return choice
 
-    def predictions(self, call: CallKey) -> Iterator[CachedPlan]:
-        """Yields the plans that such a stretch of a call has had, the latest first."""
-        for plan in list(reversed(self._plans)):
-            if plan.choice and plan.call and plan.call[:2] == call[:2]:
-                pairs = zip(call.sizes, plan.call.sizes, strict=True)
-                if all(_LEAST_SHARE * limit <= size <= limit for size, limit in pairs):
-                    yield plan
+    def predictions(self, call: CallKey) -> list[CachedPlan]:
+        """Returns the latest plans that such a stretch of a call has had, the last one first."""
+
+        def serves(plan: CachedPlan) -> bool:
+            if not (plan.choice and plan.call and plan.call[:2] == call[:2]):
+                return False
+            pairs = zip(call.sizes, plan.call.sizes, strict=True)
+            return all(_LEAST_SHARE * limit <= size <= limit for size, limit in pairs)
+
+        return list(islice(filter(serves, reversed(self._plans)), _MOST_TRIED))
 
     def refresh(self, plan: CachedPlan) -> None:
         if plan in self._plans:
@@ -224,7 +229,7 @@ class PlanCache:
     def _add(self, plan: CachedPlan, key: Hashable) -> None:
         self._plans[plan] = key
         ops = sum(len(it.marks) for it in self._plans)
-        while ops > _MOST_OPS and len(self._plans) > _LEAST_PLANS:
+        while len(self._plans) > (_LEAST_PLANS if ops > _MOST_OPS else _MOST_PLANS):
             ops -= len(self._plans.popitem(last=False)[0].marks)
 
 

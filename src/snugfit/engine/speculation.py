@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 from torch import Generator, Tensor
@@ -25,6 +26,7 @@ from snugfit.graph import Discard, Free, Kind, Phase, Run, Wait
 from snugfit.graph.loops import Loop
 
 _PLACE = "storage", "copy", "blocks", "actual", "relaid", "nbytes"  # where a value's bytes are
+_place_of = attrgetter(*_PLACE)
 
 
 class Speculation:
@@ -34,8 +36,9 @@ class Speculation:
         self._notes = plan.notes(inputs, [])
         self._recorded: list[tuple[Kernel, Any]] = []  # with the arguments that each had
         self._stand_for: dict[int, Kernel] = {}  # by op: the tape's kernel, of which a copy runs
+        self._prerequisites = _prerequisites(plan)
         self._limit = inf  # ops from here on cannot be taken back
-        self._places: dict[Value, list[Any]] = {}  # of each activation, as it was first seen
+        self._places: dict[Value, tuple[Any, ...]] = {}  # of each activation, as it was first seen
         self._random_states: dict[Generator, Tensor] = {}
         self._changes: list[tuple[Change, bool]] = []  # with whether each was to keep a snapshot
         self._regions: set[tuple[Value, Region]] = set()
@@ -53,7 +56,7 @@ class Speculation:
             return False
         for value in signature.values[start.values :]:
             if value.kind is Kind.ACTIVATION:
-                self._places[value] = [getattr(value, name) for name in _PLACE]
+                self._places[value] = _place_of(value)
                 self._spare -= value.nbytes * (value.storage is not None)
         for kernel, own in zip(kernels, parts, strict=True):
             self._add(kernel, own)
@@ -94,7 +97,8 @@ class Speculation:
         return self._spare >= 0
 
     def may_run(self, step: int) -> bool:
-        return _prerequisites(self.plan)[step] <= min(len(self.choice.program.kernels), self._limit)
+        needed = self._prerequisites[step]
+        return needed <= len(self.choice.program.kernels) and needed <= self._limit
 
     def confirm(self, inputs: PlanInputs) -> bool:
         """Returns whether the plan serves this request, and if so binds the rest of it."""

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from snugfit.capture.dataflow import ALL_LOWERED, Lowerer, TiledProgram, WholeLimit, build_dataflow
 from snugfit.capture.kernel import changed_in_place
@@ -13,7 +13,7 @@ from snugfit.capture.tape import Tape
 from snugfit.capture.tile_kernel import TileKernel
 from snugfit.cost import Device
 from snugfit.engine.costs import unmeasured
-from snugfit.engine.peaks import REMEMBERED
+from snugfit.engine.peaks import REMEMBERED, PerTiling
 from snugfit.engine.planning import HEAVY, Planning, without_idle_room
 from snugfit.engine.refusal import LARGE, LeastTiling
 from snugfit.graph.access import Dataflow
@@ -41,7 +41,6 @@ _CLEAR_GAIN = 0.97  # of a step's time
 _DRAW_SHARE, _DRAW_SHARE_OF_RANKS, _LEAST_FOR_A_DRAW = 0.9, 1 / 16, 4 * MiB
 _REMEMBERED_DRAWS = 4096
 _WHOLE_SHARES = 0.75, 0.35  # of the free memory, for a kernel that is not lowered
-_T = TypeVar("_T")
 
 
 class Timings(NamedTuple):
@@ -64,20 +63,6 @@ class Timings(NamedTuple):
     def pricing(self, tiled: TiledProgram, tiling: Tiling) -> Callable[[], Plan]:
         flow = self.flow(tiled)
         return lambda: repriced(flow, tiling, self.device, GRAIN, {})
-
-
-class PerTiling(Generic[_T]):
-    """Remembers one fact about each of the latest tilings, which are too large to hash."""
-
-    def __init__(self) -> None:
-        self._facts: OrderedDict[int, tuple[Tiling, _T]] = OrderedDict()
-
-    def get(self, tiling: Tiling, compute: Callable[[], _T]) -> _T:
-        if id(tiling) not in self._facts:
-            self._facts[id(tiling)] = tiling, compute()
-            if len(self._facts) > REMEMBERED:
-                self._facts.popitem(last=False)
-        return self._facts[id(tiling)][1]
 
 
 class Tiler:

@@ -7,7 +7,7 @@ engine than its first run, and round differently.
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from snugfit.capture.kernel import Kernel
 from snugfit.graph import Phase, Run
@@ -44,13 +44,13 @@ class WorkspaceLimits:
     def end(self) -> None:
         self._planned_for, self._planned = None, {}
 
+    def applied(self, kernel: Kernel) -> AbstractContextManager[None]:
+        limits = self._planned.get(key := kernel.prediction.key), self._binding.get(key)
+        return self._limited(kernel, min(filter(None, limits))) if any(limits) else nullcontext()
+
     @contextmanager
-    def applied(self, kernel: Kernel) -> Iterator[None]:
+    def _limited(self, kernel: Kernel, limit: int) -> Iterator[None]:
         key, allocator = kernel.prediction.key, self._allocator
-        limit = min(filter(None, (self._planned.get(key), self._binding.get(key))), default=None)
-        if limit is None:
-            yield
-            return
         if self._backend.is_autotuning():
             first = self._tuned_on.setdefault(key, threading.get_ident())
             self.may_differ |= kernel.done and first != threading.get_ident()

@@ -21,7 +21,7 @@ _ABOUT = "a whole table"
 def optimizers() -> list[Optimizer]:
     """Returns every live optimizer. Nothing tells a parameter of its optimizer, and Adagrad makes
     its state before any step."""
-    return [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
+    return [item for item in system.all_objects() if issubclass(type(item), Optimizer)]
 
 
 def shard_table(

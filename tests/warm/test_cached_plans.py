@@ -1,0 +1,130 @@
+"""Steps that C++ cannot follow reuse their plans, and run them while they are being recorded."""
+
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+import pytest
+import torch
+from devices import room_of
+from other_paths import MIDDLES, build, finish, same
+from pages import BUDGET, UNTILED, heavy, same_when_paged, steps
+from tiles import close_when_tiled
+from torch import nn
+from traces import watched_traces, without_compiler
+from twins import Net, batch, same_when_fitted, stack, state_of, train
+
+import snugfit
+from snugfit.capture import program
+from snugfit.capture.formulas import Formulas
+from snugfit.runtime.loops import LoopRunner
+
+pytestmark = pytest.mark.any_device
+
+
+@pytest.fixture(autouse=True)
+def torch_can_follow_traces(steady_disk):
+    """Replaces the folder's fixture: none of this needs C++."""
+    with without_compiler():
+        yield
+
+
+@contextmanager
+def counted(owner, name):
+    with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as calls:
+        yield calls
+
+
+def convolutions():
+    layers = (nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.2))
+    return nn.Sequential(nn.Conv2d(3, 4, 1), *layers, nn.Conv2d(4, 4, 3), nn.Tanh())
+
+
+def test_a_warm_tile_loop_runs_before_the_call_has_ended():
+    loops = []
+
+    def run(fit):
+        model = fit(convolutions())
+        model[-1].register_forward_pre_hook(lambda *_: loops.append(runs.call_count))
+        found = []
+        for _ in range(6):
+            runs.reset_mock()
+            model.zero_grad()
+            found.append(train(model, torch.randn(2, 3, 20, 20)))
+        return found
+
+    with counted(LoopRunner, "run") as runs:
+        close_when_tiled(run)
+    assert loops[6] == 0
+    assert loops[-1] > 0
+
+
+def test_warm_paged_steps_build_no_graph_and_infer_no_node():
+    counts = []
+
+    def run(fit):
+        model = heavy()
+        optimizer = torch.optim.Adam(model.parameters())
+        fit(model, optimizer=optimizer)
+        found = [steps(model, optimizer, 12)]
+        before = graphs.call_count, nodes.call_count
+        found.append(steps(model, optimizer, 2))
+        counts.append((before, (graphs.call_count, nodes.call_count)))
+        return found
+
+    with counted(program.Builder, "finish") as graphs, counted(Formulas, "_inferred") as nodes:
+        same_when_paged(run, **UNTILED)
+    before, after = counts[-1]
+    assert after == before
+    assert 0 < before[1] < 12  # fewer than it has layers
+
+
+def test_a_shorter_batch_reuses_the_plan_of_a_paged_call():
+    model, rows = snugfit.fit(heavy(), BUDGET, **UNTILED), [64] * 5 + [63, 60, 57]
+    with watched_traces() as traces:
+        for count in rows:
+            before = traces.speculations["confirmed"]
+            model.zero_grad()
+            model(torch.randn(count, 256)).sum().backward()
+            assert count == 64 or traces.speculations["confirmed"] == before + 1
+    assert snugfit.report(model).measured_peak <= snugfit.report(model).budget
+    snugfit.release(model)
+
+
+def test_a_criterion_and_a_sync_point_are_warm_too():
+    def forward(net, x):
+        return net.second(net.first(x * x.abs().mean().item()))
+
+    def run(fit):
+        loss = Net(lambda _, x: x.cos().sin().mean())
+        model = fit(Net(forward, first=stack(), second=stack()), criterion=loss)
+        for step in range(6):
+            if step == 5:
+                graphs.reset_mock()
+            model.zero_grad()
+            loss(model(batch())).backward()
+        return state_of(model)
+
+    with counted(program.Builder, "finish") as graphs, watched_traces() as traces:
+        same_when_fitted(run, "3MiB", **UNTILED)
+    assert not graphs.call_count
+    assert traces.speculations["confirmed"]
+
+
+@pytest.mark.parametrize("middle", MIDDLES)
+def test_a_call_that_takes_another_path_takes_back_what_has_run(middle):
+    def run(fit):
+        model, seen = fit(build()), []
+        for step in range(6):
+            model.zero_grad()
+            model.middle[0] = MIDDLES[middle] if step == 4 else same
+            with suppress(ZeroDivisionError):
+                finish(model, model(batch()))
+            seen.append([state_of(model), [tensor.detach().clone() for tensor in model.kept]])
+            model.kept.clear()
+        return seen
+
+    with watched_traces() as traces:
+        report = same_when_fitted(run, room_of("3.5MiB"), **UNTILED)
+    assert traces.speculations["confirmed"]
+    assert traces.speculations["squashed"]
+    assert report.measured_peak <= report.budget
