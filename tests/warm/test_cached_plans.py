@@ -65,7 +65,7 @@ def test_warm_paged_steps_build_no_graph_and_infer_no_node():
         model = heavy()
         optimizer = torch.optim.Adam(model.parameters())
         fit(model, optimizer=optimizer)
-        found = [steps(model, optimizer, 12)]
+        found = [steps(model, optimizer, 7)]
         before = graphs.call_count, nodes.call_count
         found.append(steps(model, optimizer, 2))
         counts.append((before, (graphs.call_count, nodes.call_count)))

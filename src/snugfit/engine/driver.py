@@ -52,11 +52,12 @@ from snugfit.planner.tiling import Tiling
 from snugfit.runtime.executor import Executor
 from snugfit.runtime.log import LoggedExecutor
 from snugfit.runtime.machine import Machine
-from snugfit.units import MiB, format_bytes
+from snugfit.units import KiB, MiB, format_bytes
 
 _FIRST_CAUTION, _MOST_CAUTION = 32, 4  # one part of the budget in so many; each failure doubles it
 
-_ARCHIVE_STEPS = 32
+_ARCHIVE_STEPS = 32  # in the capacity
+_BYTES_FOR_AN_OP = 256 * KiB  # that a disk moves in the time that it takes to plan one op
 
 _log = logging.getLogger("snugfit")
 
@@ -325,7 +326,12 @@ class Driver:
         inputs = self._inputs(PlanRequest())
         for plan in plans:
             if self._may_cache(is_tiled=bool(plan.lowerer)) and plan.is_ready(inputs, call):
-                speculation = Speculation(plan, self._for_tiles(inputs) if plan.lowerer else inputs)
+                if plan.lowerer:
+                    self._for_tiles(inputs)
+                elif plan.places and len(self.tape.pending()) == len(self.tape.kernels):
+                    most = max(self.planning.capacity // 8, _BYTES_FOR_AN_OP * len(plan.marks))
+                    self.tracker.stats.bytes_offloaded += self.page_store.arrange(plan.places, most)
+                speculation = Speculation(plan, inputs)
                 if speculation.match():
                     self._speculation = speculation, replace(self.tracker.stats)
                     self._begin(speculation.choice, list(plan.traits.values()))

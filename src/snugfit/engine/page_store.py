@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from math import inf
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,6 +20,14 @@ from snugfit.runtime.extents import BLOCK, Copy, whole_blocks
 from snugfit.runtime.files import FILES
 from snugfit.runtime.machine import Machine
 from snugfit.runtime.transfers import as_bytes
+
+
+class Place(NamedTuple):
+    """Where a page is."""
+
+    nbytes: int
+    is_resident: bool
+    tier: str | None  # of its copy
 
 
 class PageStore:
@@ -43,6 +52,23 @@ class PageStore:
             page.storage = None
             if (nbytes := nbytes - page.nbytes) <= 0:
                 break
+        return written
+
+    def arrange(self, wanted: list[Place], most: int) -> int:
+        """Puts the pages in these places, if that moves at most so many bytes. Returns the bytes
+        written. A step that starts as an earlier one did can have the same plans."""
+        places, pages = places_of_pages(self._tape), [slot.value for slot in self._tape.pages()]
+        if [it.nbytes for it in places] != [it.nbytes for it in wanted]:
+            return 0
+        moves = [(page, to) for page, at, to in zip(pages, places, wanted, strict=True) if at != to]
+        if sum(to.nbytes for _, to in moves) > most:
+            return 0
+        written = self.evict(pages=[page for page, to in moves if to.tier])
+        for page, to in moves:
+            if to.is_resident and page.storage is None:
+                page.storage = self.read_part(page, 0, page.nbytes)
+            if not to.tier and page.storage is not None and page.copy and page.copy.tier != FILES:
+                page.copy = None
         return written
 
     def _room(self) -> dict[str, int]:
@@ -120,6 +146,11 @@ class PageStore:
             if page.blocks is not None:
                 with settings.bare():
                     page.copy, page.blocks = page.blocks.as_copy(_order(page.layout)), None
+
+
+def places_of_pages(tape: Tape) -> list[Place]:
+    pages = (slot.value for slot in tape.pages())
+    return [Place(it.nbytes, it.storage is not None, it.copy and it.copy.tier) for it in pages]
 
 
 def _order(layout: Layout) -> list[int]:

@@ -14,6 +14,7 @@ from snugfit.capture.program import Measurement, PlanRequest, Program
 from snugfit.capture.tape_signature import Description, Mark, TapeSignature
 from snugfit.capture.tile_kernel import TileKernel
 from snugfit.engine.choice import Choice, PlanInputs
+from snugfit.engine.page_store import places_of_pages
 from snugfit.engine.planning import ample_room
 from snugfit.runtime.summaries import Notes
 
@@ -65,6 +66,7 @@ class CachedPlan:
     ) -> None:
         self.context, self.memory, self.call = inputs.context, inputs.memory, call
         self.description, self.marks = signature.description, signature.marks
+        self.places = places_of_pages(inputs.tape)
         self._misses = self._rest = 0  # speculations that failed in a row, and calls to sit out
         tiled = choice.tiling[0] if choice and choice.tiling else None
         self.lowerer = tiled.lowerer if tiled else None
