@@ -46,12 +46,12 @@ def wiring(graph):
     ]
 
 
-@pytest.mark.parametrize("depth", [20, 33, 80])
+@pytest.mark.parametrize("depth", [24, 33, 80])
 def test_the_short_graph_is_that_of_a_shallow_model(depth):
     graph = stack(depth)
     problem = Problem(graph, list(graph.pending), device())
     short = layers.shortened(problem, budget_between(graph, 0.5)).problem.graph
-    assert wiring(short) == wiring(stack(6))
+    assert wiring(short) == wiring(stack(8))
 
 
 def test_layers_that_differ_are_not_shortened():
@@ -75,7 +75,7 @@ def test_only_the_winning_policies_sweep_a_deep_model(monkeypatch, depth):
 
     assert not plan.is_plain
     assert swept.count(len(graph.ops)) <= 2  # offloading alone ties with both methods
-    assert set(swept) == {len(graph.ops), len(stack(6).ops)}
+    assert set(swept) == {len(graph.ops), len(stack(8).ops)}
     assert len(swept) <= 15
 
 

@@ -15,7 +15,7 @@ from snugfit.graph import Buffer, Graph, Op
 from snugfit.graph.lifetimes import least_peak, live_bytes, plain_peak
 from snugfit.planner.problem import Problem
 
-_KEPT = 6  # layers, half at each end of the stack
+_KEPT = 8  # layers, half at each end of the stack
 _UNLIKE = 2  # layers at the ends of a stack may differ in one pass, and not in another
 _MOST_ALIKE = 4  # ops of a layer that are like its rarest one
 _MOST_LEFT = 0.4  # of the ops, for a short graph to be worth making

@@ -36,11 +36,13 @@ def best_plan(
     problem: Problem, budget: int, methods: Collection[str], effort: float
 ) -> Plan | None:
     """Returns the best plan that about `effort` seconds find."""
-    search = _Search(problem, budget)
+    search, attempts = _Search(problem, budget), _attempts_in(effort, problem)
     portfolio = search.portfolio(methods)
-    if _attempts_in(effort, problem) > 1 or _has_both(portfolio[0]):
-        search.start_on_few_layers(lambda trial: trial.explore(methods, effort, len(portfolio)))
-    search.explore(methods, effort)
+    # With pages, each policy has much to evict, so none is tried beyond the effort.
+    tries = min(attempts, len(portfolio)) if search.is_paged else len(portfolio)
+    if attempts > 1 or (_has_both(portfolio[0]) and not search.is_paged):
+        search.start_on_few_layers(lambda trial: trial.explore(methods, tries))
+    search.explore(methods, attempts)
     return search.plan
 
 
@@ -100,14 +102,14 @@ class _Search:
         self._ideal = sum(problem.seconds[op] for op in problem.order)
         self._enough = _GOOD_ENOUGH * self._ideal  # a price that ends the search
         self._spare = most_recomputed * self._ideal if self._ideal else inf
-        self._is_paged = any(buffer.kind is Kind.PAGED for buffer in problem.graph.buffers)
+        self.is_paged = any(buffer.kind is Kind.PAGED for buffer in problem.graph.buffers)
         self._fixed: list[tuple[Policy, float]] = []  # tried, and the price of each
         self._price, self._policy = inf, Policy()
         self.plan: Plan | None = None
 
     def portfolio(self, methods: Collection[str]) -> list[Policy]:
         policies = list(fixed_policies(self._problem.device, methods))
-        slacks = _SLACKS if self._is_paged else ()
+        slacks = _SLACKS if self.is_paged else ()
         return [*(replace(policies[0], slack=slack) for slack in slacks), *policies]
 
     def start_on_few_layers(self, explore: Callable[["_Search"], None]) -> None:
@@ -124,13 +126,12 @@ class _Search:
             if predicted <= _AS_PREDICTED * self._price:  # or depth helps, and others may gain more
                 self._enough = _AS_PREDICTED * predicted
 
-    def explore(self, methods: Collection[str], effort: float, most: float = inf) -> None:
+    def explore(self, methods: Collection[str], attempts: float) -> None:
         """Tries the portfolio and its mutations. With both methods, also each one's own."""
         portfolio = self.portfolio(methods)
-        attempts = min(most, _attempts_in(effort, self._problem))
         self._run(chain(portfolio, self._mutations(portfolio, attempts - len(portfolio))), attempts)
         if _has_both(portfolio[0]) and self.plan:
-            for method in ("offload",) if self._is_paged else METHODS:
+            for method in ("offload",) if self.is_paged else METHODS:
                 self._run(self.portfolio([method]), attempts)
 
     def explore_tight(self, random_policies: float, mutations: float) -> None:
