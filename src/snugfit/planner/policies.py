@@ -1,7 +1,7 @@
 """Tries policies of eviction on one order of ops, and keeps the plan with the lowest price."""
 
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import ceil, inf
@@ -41,7 +41,7 @@ def best_plan(
     # With pages, each policy has much to evict, so none is tried beyond the effort.
     tries = min(attempts, len(portfolio)) if search.is_paged else len(portfolio)
     if attempts > 1 or (_has_both(portfolio[0]) and not search.is_paged):
-        search.start_on_few_layers(lambda trial: trial.explore(methods, tries))
+        search.start_on_few_layers(methods, tries)
     search.explore(methods, attempts)
     return search.plan
 
@@ -52,9 +52,7 @@ def best_tight_plan(
     """Returns the best plan of a few policies for tight budgets, and of `effort` seconds of
     variations if any has one. `most_recomputed` is in times the seconds of the ops."""
     search = _Search(problem, budget, most_recomputed)
-    half = _attempts_in(effort, problem) / 2
-    search.start_on_few_layers(lambda trial: trial.explore_tight(half, 0))
-    search.explore_tight(half, half)
+    search.explore_tight(_attempts_in(effort, problem))
     return search.plan
 
 
@@ -98,7 +96,7 @@ def _has_both(policy: Policy) -> bool:
 
 class _Search:
     def __init__(self, problem: Problem, budget: int, most_recomputed: float = inf) -> None:
-        self._problem, self._budget, self._most_recomputed = problem, budget, most_recomputed
+        self._problem, self._budget = problem, budget
         self._ideal = sum(problem.seconds[op] for op in problem.order)
         self._enough = _GOOD_ENOUGH * self._ideal  # a price that ends the search
         self._spare = most_recomputed * self._ideal if self._ideal else inf
@@ -112,14 +110,15 @@ class _Search:
         slacks = _SLACKS if self.is_paged else ()
         return [*(replace(policies[0], slack=slack) for slack in slacks), *policies]
 
-    def start_on_few_layers(self, explore: Callable[["_Search"], None]) -> None:
+    def start_on_few_layers(self, methods: Collection[str], attempts: float) -> None:
         """Compares policies on a few of many identical layers, and tries the winner on them all.
 
         The search is over as soon as a plan is about as good as those few layers predict.
         """
         if not (short := shortened(self._problem, self._budget)):
             return
-        explore(trial := _Search(short.problem, short.budget, self._most_recomputed))
+        trial = _Search(short.problem, short.budget)
+        trial.explore(methods, attempts)
         if trial.plan:
             self._run(trial._winners(), inf)
             predicted = self._ideal + (trial._price - trial._ideal) / short.scale
@@ -134,12 +133,13 @@ class _Search:
             for method in ("offload",) if self.is_paged else METHODS:
                 self._run(self.portfolio([method]), attempts)
 
-    def explore_tight(self, random_policies: float, mutations: float) -> None:
+    def explore_tight(self, attempts: float) -> None:
+        """Tries the policies for tight budgets, then random ones, and then mutations."""
         self._run(_FOR_TIGHT_BUDGETS, inf)
         if self.plan:
             rng = random.Random(0)
-            self._run((_random_policy(rng) for _ in range(int(random_policies))), inf)
-            self._run(self._mutations(_FOR_TIGHT_BUDGETS, mutations), inf)
+            self._run((_random_policy(rng) for _ in range(int(attempts / 2))), inf)
+            self._run(self._mutations(_FOR_TIGHT_BUDGETS, attempts / 2), inf)
 
     def _winners(self) -> list[Policy]:
         """Returns the best policy, and any with other methods that is about as good: more methods
