@@ -32,7 +32,8 @@ class NullTier(NamedTuple):
     def store(self, pairs: Pairs) -> "NullTier":
         return self
 
-    load = store
+    def load(self, pairs: Pairs) -> "NullTier":
+        return self
 
     def wait(self) -> None:
         pass

@@ -60,7 +60,8 @@ class PagedStep:
     ) -> None:
         """`twins` stand in for the model's tensors, by name."""
         self._driver, self._tape, self._trains = driver, driver.tape, trains
-        self._twins = {weight: twins[name] for name, weight in model.named_parameters()}
+        named: Any = model.named_parameters()
+        self._twins = {weight: twins[name] for name, weight in named}
         ordinary = {weight: it for weight, it in self._twins.items() if paged.can_be_paged(it)}
         self._optimizer = optimizer and twin_optimizer.twin_of(optimizer, ordinary)
         self._stepping: Optimizer | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from snugfit.analysis.stopwatch import Stopwatch, Timing
+from snugfit.analysis.stopwatch import Stopwatch
 from snugfit.analysis.trial_loops import trials
 from snugfit.capture.prediction import Prediction
 from snugfit.capture.program import Measurement, Program
@@ -38,32 +38,24 @@ class Pricer:
     def costs(self, program: Program) -> dict[int, Measurement]:
         """As `Costs` would have learnt them from real steps."""
         found = {k.prediction.key: self._of_kernel(k.prediction) for k in program.kernels}
-        for node in (node for node in program.derivatives if not node.formula.is_guessed):
-            parts = [
-                (self._of_kernel(kernel), kernel, live) for kernel, live in node.formula.kernels
-            ]
+        formulas = (node.formula for node in program.derivatives)
+        for formula in (formula for formula in formulas if not formula.is_guessed):
+            parts = [(self._of_kernel(kernel), kernel, live) for kernel, live in formula.kernels]
             guessed = max((live + kernel.workspace for _, kernel, live in parts), default=0)
             taken = max((live + (cost.workspace or 0) for cost, _, live in parts), default=0)
             seconds = sum(cost.seconds for cost, _, _ in parts) or self.speeds.launch
-            found[node.formula.key] = Measurement(
-                seconds, max(0, node.formula.workspace + taken - guessed)
-            )
+            found[formula.key] = Measurement(seconds, max(0, formula.workspace + taken - guessed))
         return found
 
     def _of_kernel(self, kernel: Prediction) -> Measurement:
-        timing = self._timing(kernel)
-        if timing and timing.peak is not None:
-            made = sum(result.nbytes for result in kernel.fresh)
-            return Measurement(timing.seconds, max(0, timing.peak - made))
-        return Measurement(
-            timing.seconds if timing else roofline(kernel, self.speeds), kernel.workspace
-        )
-
-    def _timing(self, kernel: Prediction) -> Timing | None:
-        timing = self._stopwatch and self._stopwatch.of_kernel(kernel)
-        if self._stopwatch and not timing and kernel.call and kernel.part is None:
-            self.untimed.add(kernel.key)
-        return timing or None
+        if not (timing := self._stopwatch and self._stopwatch.of_kernel(kernel)):
+            if self._stopwatch and kernel.call and kernel.part is None:
+                self.untimed.add(kernel.key)
+            return Measurement(roofline(kernel, self.speeds), kernel.workspace)
+        if timing.peak is None:
+            return Measurement(timing.seconds, kernel.workspace)
+        made = sum(result.nbytes for result in kernel.fresh)
+        return Measurement(timing.seconds, max(0, timing.peak - made))
 
     def planned(self, driver: Driver) -> Plan:
         """The driver's plan, with a time for each op."""
@@ -104,11 +96,8 @@ class Pricer:
         costs = self.costs(program)
         seconds = {op: costs[k.prediction.key].seconds for op, k in enumerate(program.kernels)}
         for node, op in program.derivatives.items():
-            own = (
-                costs[node.formula.key].seconds
-                if node.formula.key in costs
-                else self.speeds.seconds(graph.ops[op])
-            )
+            cost = costs.get(node.formula.key)
+            own = cost.seconds if cost else self.speeds.seconds(graph.ops[op])
             seconds[op] = own + program.engine[op] / self.speeds.memory_rate
         ops = list(self._timed(graph, seconds).ops)
         for op, kernels in _kernels_by_op(program):
