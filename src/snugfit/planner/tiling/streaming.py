@@ -59,7 +59,7 @@ class Streaming:
             if (tier := graph.buffers[buffer].tier) in rooms:
                 rooms[tier][stay(buffer)] -= context.size[buffer]
         for buffer, tier in graph.stored:
-            if tier in rooms and (graph.buffers[buffer].kind.lasting or not context.is_paging):
+            if tier in rooms:
                 rooms[tier][stay(buffer)] -= context.size[buffer]
         tiers = {}
         for buffer in sorted(self._candidates, key=worth, reverse=True):
