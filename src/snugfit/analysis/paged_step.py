@@ -120,9 +120,7 @@ class PagedStep:
         The backward pass takes the call's result out of `results`, and so drops it.
         """
         driver, tape, planning = self._driver, self._tape, self._driver.planning
-        flows = (flow for node in tape.derivatives() for flow in node.flows)
-        reached = {flow.target.tensor() for flow in flows if isinstance(flow.target, Leaf)}
-        trained = [twin for twin in self._twins.values() if twin in reached]
+        trained = self._trained()
         if gradients := sum(twin.nbytes for twin in trained if tape.page_of(twin)):
             spare = 0 if driver.tiling else planning.capacity - plan.planned_peak
             joined, priced = JoinedPlan(pricer.speeds), pricer.without_update().planned
@@ -141,6 +139,15 @@ class PagedStep:
         planning.rise_to(plan.planned_peak)
         # Pages fill all the room that a plan leaves.
         return replace(plan, planned_peak=max(plan.planned_peak, planning.capacity))
+
+    def _trained(self) -> list[Tensor]:
+        """Returns the twins that get gradients. A node that cannot be seen into may reach any."""
+        nodes, twins = self._tape.derivatives(), self._twins.values()
+        if any(node.formula.is_guessed for node in nodes):
+            return [twin for twin in twins if twin.requires_grad]
+        targets = (flow.target for node in nodes for flow in node.flows)
+        reached = {target.tensor() for target in targets if isinstance(target, Leaf)}
+        return [twin for twin in twins if twin in reached]
 
     def _record(self, saver: Saver, results: list[Any], trained: list[Tensor]) -> bool:
         """Records the backward pass. Returns False if it cannot do without data."""
@@ -210,7 +217,7 @@ def _as_update(plan: Plan) -> Plan:
 
 
 def _holder(model: nn.Module, twins: Mapping[str, Tensor], device: torch.device) -> nn.Module:
-    """A twin is a plain tensor, so a weight that cannot be paged is there itself."""
+    """Returns a module of the twins. A weight that cannot be paged is in it itself."""
     holder = nn.Module()
     parameters: Any = parameter_table(holder)
     for name, weight in model.named_parameters():
