@@ -101,7 +101,7 @@ def plan(
 
 
 def devices(*, recalibrate: bool = False) -> list[Hardware]:
-    """This machine's, with measured speeds. Each is calibrated once, in a few seconds."""
+    """Returns this machine's devices. The speeds of each are measured once, in a few seconds."""
     folder = spill_folder(None)
     return [
         calibrated(found, folder, recalibrate) for found in (torch.device("cpu"), *accelerators())

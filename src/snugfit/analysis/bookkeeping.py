@@ -31,7 +31,7 @@ def flush(tape: Tape, sync_point: SyncPoint) -> None:
 
 
 def _recipe(tape: Tape, wanted: list[Value]) -> list[Kernel] | None:
-    """Returns None if they depend on a weight or on a floating input, or are too much work."""
+    """Returns the kernels that make `wanted`; None if they need floating data, or much work."""
     needed, kernels = set(wanted), []
     for kernel in reversed(tape.pending()):
         if not needed.isdisjoint((*kernel.writes, *(change.new for change in kernel.changes))):

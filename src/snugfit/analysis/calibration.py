@@ -18,7 +18,7 @@ _found: dict[Path, dict[str, Any]] = {}
 
 
 def calibrated(device: torch.device, spill_dir: Path | None, again: bool = False) -> Hardware:
-    """With a `spill_dir`, its disk is one of the tiers."""
+    """Returns a device with its measured speeds. The disk of a `spill_dir` is one of its tiers."""
     figures = _figures("device", device, "", again)
     tiers = figures["tiers"]
     if spill_dir:
@@ -47,7 +47,7 @@ def _figures(kind: str, device: torch.device, folder: str, again: bool) -> dict[
 
 
 def _probed(kind: str, device: torch.device, folder: str) -> dict[str, Any]:
-    """In a process of its own, which leaves this one's memory and random state alone."""
+    """Measures in a process of its own, which leaves this one's memory and random state alone."""
     if sys.stderr and sys.stderr.isatty():
         print(f"snugfit: measuring the {kind} ({folder or device}), once", file=sys.stderr)
     arguments = kind, str(device), str(torch.get_num_threads()), folder

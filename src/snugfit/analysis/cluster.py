@@ -38,7 +38,7 @@ def arrivals(
     steps: tuple[Step, ...],
     speeds: Device,
 ) -> Arrivals:
-    """`graph` has the ops of `program`, with their times."""
+    """Returns when each gradient is made. `graph` has the ops of `program`, with their times."""
     clock = simulate(graph, steps, speeds).clock[1:]
     ends = {step.op: at for step, at in zip(steps, clock, strict=True) if isinstance(step, Run)}
     names, found = {id(weight): name for name, weight in weights.items()}, dict[str, float]()
@@ -92,7 +92,7 @@ class Replicas:
             yield
 
     def exchange(self, planned: Arrivals, plain: Arrivals) -> tuple[float, Exchange]:
-        """Also returns the seconds that it adds to the planned step."""
+        """Returns the seconds that the exchange adds to the planned step, and the exchange."""
         seconds, traffic = self._cost(planned, ())
         sharded = Sharded((*sorted(self._large),), *self._cost(planned, self._large))
         count, plain_seconds = len(self._buckets(but=())), self._cost(plain, ())[0]
@@ -115,7 +115,7 @@ class Replicas:
         return added_seconds(messages, made.end, IN_FLIGHT) + rest.seconds, total([*sent, rest])
 
     def _unhidden(self, sharded: Collection[str]) -> Iterator[Traffic]:
-        """What no compute runs beside. The ids are unknown, so all are taken to differ."""
+        """Yields the traffic that no compute hides. The ids are unknown, so all may differ."""
         if self._buffer_bytes:
             yield self._network.broadcast(self._buffer_bytes)
         for name in sorted({*self._sparse, *sharded}):

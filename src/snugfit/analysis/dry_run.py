@@ -70,7 +70,7 @@ class Recording(NamedTuple):
 
     @property
     def request(self) -> PlanRequest:
-        """With every output handed to the user, as in plain PyTorch."""
+        """The request in which every output is handed to the user, as in plain PyTorch."""
         return PlanRequest(
             SyncPoint("the return", materialize=self.tape.visible()), self.call.expected
         )
@@ -101,7 +101,7 @@ def is_lazy(item: Any, planning: Planning) -> bool:
 
 @contextmanager
 def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recording]:
-    """Afterwards the model and the random state are as before."""
+    """Records a call of the model. Afterwards the model and the random state are as before."""
     model, device = job.model, machine.device
 
     hollowed: dict[Tensor, Tensor] = {}  # one tensor may be passed twice
@@ -186,7 +186,7 @@ def _converted(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _hollow(tensor: Tensor, device: torch.device, least: int) -> Tensor:
-    """The same tensor on the device; if it is not there, or paged, one with no memory behind it."""
+    """Returns the tensor if it is on the device and not paged, or else a placeholder for it."""
     if tensor.device == device and not paged.owner_of(tensor):
         return tensor
     layout = Layout.of(tensor)._replace(device=device)

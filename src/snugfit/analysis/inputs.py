@@ -42,7 +42,7 @@ class Input(NamedTuple):
     name: str | None = None  # of a keyword argument
 
     def __str__(self) -> str:
-        """As `parse_input` reads it."""
+        """Returns the text that `parse_input` reads."""
         name = f"{self.name}=" if self.name else ""
         dtype = f":{dtype_name(self.dtype)}" if self.dtype else ""
         return f"{name}{'x'.join(map(str, self.shape)) or '()'}{dtype}"

@@ -66,6 +66,6 @@ def by_name(name: str) -> tuple[str, str]:
 
 
 def _computes(op: Any) -> bool:
-    """Unlike a view, or an op that stands for others."""
+    """Returns False for a view, and for an op that stands for others."""
     treatments = {describe(op, device).treatment for device in survey.devices_of(op)}
     return bool(treatments & {Treatment.KERNEL, Treatment.OPAQUE})

@@ -22,7 +22,7 @@ _ROOMY = 1.1  # times the plain peak: with the margins, a budget in which nothin
 
 
 def sweep(analyst: Analyst, job: Job, asked: Analysis, margin: int) -> tuple[Point, ...]:
-    """From the least budget to one in which the step fits as it is, or that fills the device."""
+    """Plans for budgets from the least to one that the plain step fits, or the whole device."""
     least = analyst.analysis(job, "min")
     most = int(_ROOMY * asked.plain_peak) + margin
     if asked.hardware.virtual:
@@ -41,7 +41,7 @@ def sweep(analyst: Analyst, job: Job, asked: Analysis, margin: int) -> tuple[Poi
 
 
 def largest(analyst: Analyst, job: Job, what: str) -> tuple[Job, Largest]:
-    """The job with the largest input that fits, found by bisection; if none does, the given one."""
+    """Bisects for the job with the largest input that fits. If none does, returns the given one."""
     if analyst.budget == "min":
         raise InputError('the largest input needs a budget, and "min" is none')
     first = next(tensors_in((job.args, job.kwargs)), None)
@@ -81,7 +81,7 @@ def _search(
 
 
 def _greatest(holds: Callable[[int], bool], start: int, last: int) -> int:
-    """0 if it holds for none."""
+    """Returns the greatest number up to `last` for which it `holds`, or 0 if there is none."""
     low, high, tried = 0, last + 1, max(1, start)
     while high - low > 1:
         low, high = (tried, high) if holds(tried) else (low, tried)

@@ -73,7 +73,7 @@ class NullDriver(Driver):
         return False
 
     def run_to(self, sync_point: SyncPoint | None) -> None:
-        """Without a sync point, it runs the backward ops that the plan expects as well."""
+        """Runs the plan to its sync point, or with None, through the backward ops it expects."""
         assert self.program
         assert self._joining
         (joined, priced), values = self._joining, self.program.activations

@@ -31,7 +31,7 @@ def ops(
     dtype: torch.dtype | str | None = None,
     inference: bool = False,
 ) -> OpTable:
-    """The ops of one step of a model, and what blocks it; with no model, all known ops.
+    """Lists the ops of one step of a model, and what blocks it; with no model, all known ops.
 
     The arguments are those of `plan`, and nothing runs here either. With no model, `device`
     leaves out the ops that have no kernel for it.

@@ -26,7 +26,7 @@ def choose(optimizer: Optimizer | str | None) -> Optimizer | None:
 
 
 def update_for(optimizer: Optimizer, job: Job, machine: Machine) -> Update:
-    """An optimizer that has none of the model's weights stands for one that has them all."""
+    """Estimates an update. An optimizer with none of the weights stands for one with all."""
     own, updates = set(job.model.parameters()), []
     groups = optimizer.param_groups
     if all(own.isdisjoint(group["params"]) for group in groups):

@@ -36,7 +36,7 @@ class Pricer:
         return other
 
     def costs(self, program: Program) -> dict[int, Measurement]:
-        """As `Costs` would have learnt them from real steps."""
+        """Returns the costs of a program's ops, as `Costs` would learn them from real steps."""
         found = {k.prediction.key: self._of_kernel(k.prediction) for k in program.kernels}
         formulas = (node.formula for node in program.derivatives)
         for formula in (formula for formula in formulas if not formula.is_guessed):
@@ -58,7 +58,7 @@ class Pricer:
         return Measurement(timing.seconds, max(0, timing.peak - made))
 
     def planned(self, driver: Driver) -> Plan:
-        """The driver's plan, with a time for each op."""
+        """Returns the driver's plan, with a time for each op."""
         assert driver.executor
         assert driver.program
         plan = driver.executor.plan
@@ -78,13 +78,13 @@ class Pricer:
         return Plan(_with_sites(graph), plan.steps, peak, seconds_in_all)
 
     def eager(self, program: Program, last_seen: Mapping[Value, int]) -> Graph:
-        """The step with nothing moved."""
+        """Returns the step as plain PyTorch runs it, with a time for each op."""
         graph = _held(self._whole(program, program.graph), program, last_seen)
         graph = _with_whole_inputs(graph, program)
         return _with_sites(without_spare_outputs(graph))
 
     def with_page_faults(self, graph: Graph) -> Graph:
-        """Under torch's own allocator."""
+        """Adds to each op the time of its page faults under torch's own allocator."""
         pages = (self._hardware.page_seconds * nbytes for nbytes in _fresh_bytes(graph))
         ops = (
             op._replace(seconds=(op.seconds or 0) + s)
@@ -125,7 +125,7 @@ def roofline(kernel: Prediction, speeds: Device) -> float:
 
 
 def mapped_bytes(kernel: Prediction) -> int:
-    """What malloc gets from the system each time that the kernel runs."""
+    """Returns the bytes that malloc gets from the system each time that the kernel runs."""
     sizes = (kernel.workspace, *(result.nbytes for result in kernel.fresh))
     return sum(nbytes for nbytes in sizes if nbytes >= _ALWAYS_MAPPED)
 

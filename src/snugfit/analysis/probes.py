@@ -128,7 +128,7 @@ def _product(device: torch.device, precision: str, side: int) -> Callable[[], An
 
 
 def _long_product(machine: Machine, precision: str) -> int:
-    """The least side that takes long enough to time: a CPU may only emulate a type."""
+    """Returns the least side that takes long enough to time: a CPU may only emulate a type."""
     side, least = 128, 0.005 if machine.backend.shares_ram else 0.001
     product = partial(_product, machine.device, precision)
     while side < _LONGEST_SIDE and _seconds(machine, partial(product, side)) < least:
@@ -150,7 +150,7 @@ class _Light(nn.Sequential):
 
 
 def _record_seconds(machine: Machine) -> float:
-    """Of Python for each op: to record it, to find its plan again, and to carry that out."""
+    """Measures Python's time to record an op, find its plan again, and carry that out."""
     layers = ((nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(24))
     model = _Light(*(layer for three in layers for layer in three)).to(machine.device)
     rows, labels = torch.ones(64, 64, device=machine.device), map(str, count())
@@ -177,7 +177,7 @@ def _median_seconds(machine: Machine, run: Callable[[], Any], repeats: int = 7) 
 
 
 def _page_seconds(machine: Machine, kernels: list[Prediction]) -> float:
-    """What kernels lose under torch's own allocator, for each byte that it maps and unmaps.
+    """Measures what kernels lose under torch's allocator, for each byte that it maps and unmaps.
 
     Filling a new tensor would show less: a fault in the midst of a kernel costs half as much again.
     """
@@ -209,7 +209,7 @@ def _tier(machine: Machine, backing: Backing) -> Tier:
 
 
 def _drag(machine: Machine, backing: Backing, pairs: Any) -> float:
-    """The seconds that compute loses while the pairs go out and come back."""
+    """Returns the seconds that compute loses while the pairs go out and come back."""
     matrix = torch.rand(768, 768)
     work, losses = partial(torch.mm, matrix, matrix), []
     for _ in range(3):

@@ -26,7 +26,7 @@ def requested(
     dtype: torch.dtype | str | None,
     inference: bool,
 ) -> Iterator[tuple[str, Job]]:
-    """Yields the model's name too. Given shapes, the model's own errors are put down to them."""
+    """Yields the model's name and a job. Given shapes, the model's errors are put down to them."""
     kind, subject = None if dtype is None else _floating(dtype), models.subject_for(model)
     _refuse_mistakes(subject.module, args)
     with ExitStack() as stack:
@@ -63,7 +63,7 @@ def _floating(dtype: torch.dtype | str) -> torch.dtype:
 
 
 def _shapes(args: Any, is_named: bool) -> list[Input] | None:
-    """Returns None if `args` are the arguments themselves."""
+    """Returns the shapes in `args`, or None if those are the arguments themselves."""
     if isinstance(args, torch.Size | tuple | list) and args and all(type(n) is int for n in args):
         args = "x".join(map(str, args))
     items = [args] if isinstance(args, str | Input) else args

@@ -30,7 +30,7 @@ class Stopwatch:
         self.allocator, self._room = machine.allocator, machine.backend.available_bytes()
 
     def of_kernel(self, prediction: Prediction) -> Timing | None:
-        """None for one that is too large for this device, or that refuses made-up data."""
+        """Times a kernel. Returns None if it is too large for the device, or refuses the data."""
         if not prediction.call or prediction.part is not None:
             return None
         if 2 * prediction.traffic + prediction.workspace > self._room:
@@ -42,7 +42,7 @@ class Stopwatch:
         return found and Timing(*found)
 
     def once(self, what: object, measure: Callable[[], Any]) -> Any:
-        """What `measure` returns, which is kept as JSON; None if it fails."""
+        """Returns the result of `measure`, which is kept as JSON, or None if it fails."""
         key, device = store.digest_of(what, settings.current()[1:]), self._machine.device
         if key not in self._known:
             self.allocator.open(self._room)
@@ -63,12 +63,12 @@ class Stopwatch:
         return Timing(self.seconds(run), peak)
 
     def seconds(self, run: Callable[[], Any]) -> float:
-        """Of something that has run once already."""
+        """Times something that has run once already."""
         return seconds_of(self._machine, run, _FEWEST, _LONG_ENOUGH)
 
 
 def seconds_of(machine: Machine, run: Callable[[], Any], fewest: int, long_enough: float) -> float:
-    """The median of `fewest` runs, or of more until they add up to `long_enough` seconds."""
+    """Returns the median of `fewest` runs, or of more until they take `long_enough` seconds."""
 
     def each_of(batch: int) -> float:
         began = machine.clock()

@@ -29,7 +29,7 @@ def digest_of(*parts: object) -> str:
 
 
 def load(path: Path) -> Any:
-    """Returns None if it is missing or damaged."""
+    """Returns a file's figures, or None if it is missing or damaged."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         stored = json.loads(path.read_bytes())
         if stored["digest"] == digest_of(stored["content"]):
@@ -38,7 +38,7 @@ def load(path: Path) -> Any:
 
 
 def save(path: Path, content: Any) -> None:
-    """With a read-only home, each process measures for itself."""
+    """Writes figures if it can. With a read-only home, each process measures for itself."""
     content = json.loads(json.dumps(content))
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ from snugfit.runtime.loops import LoopRunner
 
 
 def trials(tiled: TiledProgram, tiling: Tiling, stopwatch: Stopwatch) -> dict[int, Trial]:
-    """By op of the plan."""
+    """Returns a trial of each loop, by op of the plan."""
     found, buffers = {}, tiling.plan.graph.buffers
     for index, (op, loop) in enumerate(zip(tiling.plan.graph.ops, tiling.items, strict=True)):
         if isinstance(loop, Loop):
@@ -39,7 +39,7 @@ def trials(tiled: TiledProgram, tiling: Tiling, stopwatch: Stopwatch) -> dict[in
 def _tried(
     tiled: TiledProgram, loop: Loop, streamed: dict[int, bool], stopwatch: Stopwatch
 ) -> tuple[float, list[int]]:
-    """The seconds of a typical tile, and each op's scratch in that one and at the borders."""
+    """Returns the seconds of a typical tile, and each op's scratch there and at the borders."""
     allocator, values, scratch = stopwatch.allocator, tiled.program.activations, Counter[int]()
 
     @contextmanager

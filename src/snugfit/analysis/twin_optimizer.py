@@ -27,7 +27,7 @@ _SUBSTITUTES: tuple[tuple[Any, Group], ...] = (
 
 
 def twin_of(optimizer: Optimizer, twins: Mapping[Tensor, Tensor]) -> Optimizer:
-    """An optimizer that has none of the weights stands for one that has them all."""
+    """Returns the optimizer for the twins. One with none of the weights stands for one with all."""
     groups = [
         {**group, "params": [twins[weight] for weight in group["params"] if weight in twins]}
         for group in optimizer.param_groups

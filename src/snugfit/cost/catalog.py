@@ -22,7 +22,7 @@ def presets() -> dict[str, Hardware]:
 
 
 def virtual(name_or_path: str | os.PathLike[str]) -> Hardware:
-    """A preset, by its name, or the device that a TOML file describes."""
+    """Returns a preset, by its name, or the device that a TOML file describes."""
     from snugfit.cost.device_file import hardware_of
 
     path = _locate(name_or_path, Path(), _REAL)
@@ -66,7 +66,7 @@ def _unknown(typed: str, names: dict[str, str], others: tuple[str, ...]) -> str:
 
 
 def _settings(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """What the file sets, over what its bases set."""
+    """Returns what the file sets, over what its bases set."""
     from snugfit.cost.device_file import settings_of
 
     with blaming(path):

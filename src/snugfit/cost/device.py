@@ -37,7 +37,7 @@ class Device:
         return self.launch + max(flops / flop_rate, traffic / self.memory_rate)
 
     def estimate(self, op: Op, flops: int, traffic: int) -> float:
-        """The seconds for this much of the work of `op`, such as a tile's."""
+        """Returns the seconds for this much of the work of `op`, such as a tile's."""
         slowdown = self.slowdown.get(op.name) or self.slowdown.get(op.family, 1.0)
         if op.seconds:
             slowdown = op.seconds / self.roofline(op.flops, op.traffic, op.precision)

@@ -21,7 +21,7 @@ _LARGEST = 10**30  # sums and products of such numbers stay finite
 
 
 def hardware_to_dict(hardware: Hardware) -> dict[str, Any]:
-    """What `json.dumps` takes."""
+    """Returns a device as data that `json.dumps` takes."""
     return fields_to_data(hardware, field_names(Hardware))
 
 
@@ -77,7 +77,7 @@ def required_fields(record: type) -> list[str]:
 
 
 def _shape(kind: Any, field: str = "") -> Any:
-    """A strict form of a type: "3" and true are no numbers, and no number is negative."""
+    """Returns a strict form of a type: "3" and true are no numbers, and none is negative."""
     from pydantic import AfterValidator
 
     from snugfit.cost import schema

@@ -50,7 +50,7 @@ class Checker:
         self._adapter: TypeAdapter[Any] = TypeAdapter(shape)
 
     def __call__(self, data: object, *within: str) -> Any:
-        """The value that `data` stands for. `within` is the field that it was found in."""
+        """Returns the value that `data` stands for. `within` is the field that it was found in."""
         try:
             return self._adapter.validate_python(data)
         except ValidationError as error:
@@ -62,7 +62,7 @@ class Checker:
 def table(
     fields: Mapping[str, Any], required: Collection[str] = (), build: Callable[..., Any] = dict
 ) -> Any:
-    """The shape of an object that has no keys but these, and is passed to `build`."""
+    """Returns the shape of an object that has no keys but these, and is passed to `build`."""
 
     def refuse_strangers(data: object) -> object:
         if isinstance(data, dict) and not data.keys() <= fields.keys():
@@ -77,7 +77,7 @@ def table(
 
 
 def tagged(key: str, shapes: Mapping[str, Any]) -> Any:
-    """The shape of an object whose `key` names the shape of the rest of it."""
+    """Returns the shape of an object whose `key` names the shape of the rest of it."""
 
     def check_tag(data: object) -> object:
         if not isinstance(data, dict):
@@ -94,7 +94,7 @@ def tagged(key: str, shapes: Mapping[str, Any]) -> Any:
 
 
 def number(kind: type, most: float, positive: bool) -> Any:
-    """The shape of an int or a float that is finite, and not negative."""
+    """Returns the shape of an int or a float that is finite, and not negative."""
     finite = Field(allow_inf_nan=False) if kind is float else Field()
     least = Field(ge=1 if kind is int else 1 / most) if positive else Field(ge=0)
     return Annotated[kind, finite, least, Field(strict=True, le=most)]
@@ -111,7 +111,7 @@ def _suggestion(typed: str, known: Collection[str]) -> str:
 
 
 def shown(value: object) -> str:
-    """A value from a file, short enough for a message."""
+    """Returns a value from a file as text that is short enough for a message."""
     if isinstance(value, dict | list):
         return "{...}" if isinstance(value, dict) else "[...]"
     if isinstance(value, int) and abs(value) > 10**40:

@@ -23,7 +23,7 @@ _WEIGHTS = {".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".npz", ".gguf"}
 
 
 def load(spec: str | os.PathLike[str]) -> Subject:
-    """No weights are allocated, read or downloaded."""
+    """Builds the named model. No weights are allocated, read or downloaded."""
     text = os.fspath(spec).strip()
     scheme, colon, name = text.partition(":")
     if colon and scheme.lower() == "timm":

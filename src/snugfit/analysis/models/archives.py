@@ -25,7 +25,7 @@ _DAMAGE = (
 
 
 def weightless_archive(path: Path) -> tuple[io.BytesIO, list[tuple[str, str]]]:
-    """One as if it had been exported on the meta device, and the pairs of tied weights."""
+    """Returns the archive as if it had been exported on the meta device, and its tied weights."""
     if not path.is_file():
         near = get_close_matches(str(path), list(map(str, path.parent.glob("*.pt2"))), 1)
         raise InputError(

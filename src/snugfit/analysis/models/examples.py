@@ -54,7 +54,7 @@ class Exemplified(Subject):
         """Any shape may be tried, unless a subclass knows better."""
 
     def _in_order(self, inputs: Sequence[Input]) -> list[Input] | None:
-        """One for each tensor of the example, or None if they do not pair up."""
+        """Returns an input for each tensor of the example, or None if they do not pair up."""
         named = {item.name: item for item in inputs if item.name}
         if len(inputs) != len(self.defaults) or named.keys() - {d.name for d in self.defaults}:
             return None
@@ -63,7 +63,7 @@ class Exemplified(Subject):
 
 
 def _tensors(nest: Any) -> list[Tensor]:
-    """In the order in which `map_tensors` meets them."""
+    """Returns the tensors in the order in which `map_tensors` meets them."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class Exported(Exemplified):
                 )
 
     def _unmet(self, size: int, traced: Any, known: dict[Any, int]) -> str | None:
-        """What was expected in place of `size`. Adds what it learns of the symbols to `known`."""
+        """Returns what was expected in place of `size`. Adds the symbols it learns to `known`."""
         expression = traced if isinstance(traced, int) else traced.node.expr.subs(known)
         if isinstance(expression, int) or expression.is_number:
             return None if size == expression else str(expression)

@@ -127,7 +127,7 @@ def _made(spec: str, factory: Any) -> Any:
 
 
 def _example(rest: list[Any]) -> Call:
-    """From what follows the model: tensors, a tuple of arguments, a dict of keywords, or both."""
+    """Reads what follows the model: tensors, a tuple of arguments, a dict of keywords, or both."""
     kwargs = dict(rest.pop()) if isinstance(rest[-1], Mapping) else {}
     is_packed = len(rest) == 1 and isinstance(rest[0], tuple | list)
     return tuple(rest[0] if is_packed else rest), kwargs

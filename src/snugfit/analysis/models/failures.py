@@ -36,14 +36,14 @@ def library(name: str, needed_for: str) -> Any:
 
 
 def cause(error: BaseException) -> str:
-    """On one line."""
+    """Returns the error's message on one line."""
     text = " ".join(str(error).split()).removesuffix(".")[:400]
     is_telling = text and isinstance(error, RuntimeError | ValueError | AssertionError)
     return text if is_telling else f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
 def source_of(error: BaseException) -> str:
-    """The last line of the model's own code that ran, in brackets; or nothing."""
+    """Returns the last line of the model's own code that ran, in brackets, or nothing."""
     return f" ({line})" if (line := _own_line(error)) else ""
 
 
@@ -90,7 +90,7 @@ def _options(inputs: Sequence[Input]) -> str:
 
 
 def _failed_layer(error: BaseException, model: nn.Module) -> tuple[str, nn.Module, list[Input]]:
-    """The innermost module that was being called, with its path and what it was given."""
+    """Returns the innermost module that was being called, its path, and what it was given."""
     paths = {id(module): path for path, module in model.named_modules()}
     path, layer = "", model
     args: Sequence[Any] = ()

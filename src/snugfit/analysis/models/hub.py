@@ -70,7 +70,7 @@ def _config_class(transformers: Any, file: str, fields: dict[str, Any]) -> Any:
 
 
 def class_for(transformers: Any, file: str, fields: dict[str, Any], config: Any) -> Any:
-    """The class that `fields` names, or else the one that the model is known for."""
+    """Returns the class that `fields` names, or else the one that the model is known for."""
     names = fields.get("architectures") or []
     for name in names:
         found = getattr(transformers, name, None)
@@ -99,7 +99,7 @@ def class_for(transformers: Any, file: str, fields: dict[str, Any], config: Any)
 
 
 def _classes(transformers: Any, config: Any, tables: list[str]) -> Iterator[Any]:
-    """What the Auto classes behind those tables would make."""
+    """Finds the classes that the Auto classes behind these tables would make."""
     for name in tables:
         table = getattr(transformers, name)
         if type(config) in table:

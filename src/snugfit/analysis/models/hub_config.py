@@ -34,7 +34,7 @@ _IGNORED = {"checkpoint_path", "use_pretrained_backbone", "gradient_checkpointin
 
 
 def read_config(name: str) -> tuple[str, dict[str, Any]]:
-    """What to call the file in messages, and its fields."""
+    """Returns what to call the config's file in messages, and its fields."""
     local = _local(name)
     path, file = local or _downloaded(name), str(local or f"{name}/{_NAME}")
     if path.stat().st_size > _MOST_BYTES:
@@ -101,7 +101,7 @@ def _folders(parent: Path) -> list[Path]:
 
 
 def _check(file: str, fields: dict[str, Any]) -> None:
-    """What transformers would take, and then fail on far from the field, or never finish with."""
+    """Refuses what transformers would take, and then fail on elsewhere, or never finish with."""
 
     def refuse(key: str, expected: str) -> InputError:
         return InputError(f"{file}: {key} is {json.dumps(fields[key])[:60]}; expected {expected}")
@@ -129,7 +129,7 @@ def _check(file: str, fields: dict[str, Any]) -> None:
 
 
 def _tamed(file: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """Without what would fetch code, at any depth. No layer is skipped, as in the largest step."""
+    """Removes what would fetch code, at any depth, or skip a layer in some steps."""
     kept: dict[str, Any] = {}
     for key, value in fields.items():
         part, marker, _ = key.lstrip("_").partition("_implementation")

@@ -14,7 +14,7 @@ from snugfit.capture.weightless import meta_copy
 
 
 def index_inputs(module: nn.Module, inputs: Sequence[Input], floating: torch.dtype) -> set[int]:
-    """The positions of the inputs without a type that are looked up in an embedding."""
+    """Returns the positions of the inputs without a type that are looked up in an embedding."""
     found: set[int] = set()
     untyped = {at for at, item in enumerate(inputs) if item.dtype is None}
     if not any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules()):

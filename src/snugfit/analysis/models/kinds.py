@@ -10,7 +10,7 @@ from snugfit.analysis.models.tasks import Transformer
 
 
 def subject_of(module: nn.Module, name: str | None = None) -> Subject:
-    """The module is neither copied nor changed."""
+    """Returns the subject for a module, which is neither copied nor changed."""
     name = name or type(module).__name__
     transformers = sys.modules.get("transformers")
     if transformers and isinstance(module, transformers.PreTrainedModel):

@@ -40,7 +40,7 @@ class Subject:
         return tuple(inputs or self.defaults)
 
     def explain(self, error: BaseException, inputs: Sequence[Input]) -> InputError:
-        """What to tell the user when the model raised `error`, which has its traceback."""
+        """Returns what to tell the user when the model has raised `error`."""
         if isinstance(error, InputError):
             return error
         return explain_call(error, self.name, self.module, inputs, self.defaults)

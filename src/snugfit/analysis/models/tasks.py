@@ -124,7 +124,7 @@ class Transformer(Subject):
 
     @cached_property
     def _positions(self) -> dict[str, tuple[str, int]]:
-        """For each kind of token: the layer that has learnt their positions, and how many."""
+        """Finds, for each kind of token, the layer with their learnt positions, and how many."""
         found = {}
         for path, layer in self.module.named_modules():
             is_table = isinstance(layer, nn.Embedding) and path.endswith(_TABLES_OF_POSITIONS)
