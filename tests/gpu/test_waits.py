@@ -252,7 +252,7 @@ def the_last_write_of_a_loop_fails(tiers):
 def moving_a_page(is_evict, tiers):
     machine = Machine(backend_for(CUDA), None, {"host": tiers.host})
     page_store, want = (
-        PageStore(SimpleNamespace(values=list), machine),
+        PageStore(SimpleNamespace(values=list, archive=SimpleNamespace(stored={})), machine),
         numbers().view(-1).view(torch.uint8),
     )
     storage = want.clone().untyped_storage() if is_evict else None
