@@ -23,6 +23,7 @@ from waits import SCENARIOS, LateThreads, all_waits, needs, removed, wait_late
 import snugfit
 from snugfit.backends import backend_for
 from snugfit.backends.cuda import arena, ipc
+from snugfit.capture.tape import Tape
 from snugfit.distributed.parallel.exchange import SharedBlocks
 from snugfit.distributed.tables.partitions import PartitionTuner
 from snugfit.engine import progress
@@ -252,7 +253,7 @@ def the_last_write_of_a_loop_fails(tiers):
 def moving_a_page(is_evict, tiers):
     machine = Machine(backend_for(CUDA), None, {"host": tiers.host})
     page_store, want = (
-        PageStore(SimpleNamespace(values=list, archive=SimpleNamespace(stored={})), machine),
+        PageStore(Tape(CUDA), machine),
         numbers().view(-1).view(torch.uint8),
     )
     storage = want.clone().untyped_storage() if is_evict else None

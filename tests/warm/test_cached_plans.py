@@ -7,7 +7,7 @@ import pytest
 import torch
 from devices import room_of
 from other_paths import MIDDLES, build, finish, same
-from pages import BUDGET, UNTILED, heavy, same_when_paged, steps
+from pages import BUDGET, UNTILED, heavy, loss_of, same_when_paged
 from tiles import close_when_tiled
 from torch import nn
 from traces import watched_traces, without_compiler
@@ -65,17 +65,17 @@ def test_warm_paged_steps_build_no_graph_and_infer_no_node():
         model = heavy()
         optimizer = torch.optim.Adam(model.parameters())
         fit(model, optimizer=optimizer)
-        found = [steps(model, optimizer, 7)]
-        before = graphs.call_count, nodes.call_count
-        found.append(steps(model, optimizer, 2))
-        counts.append((before, (graphs.call_count, nodes.call_count)))
-        return found
+        for _ in range(8):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            optimizer.step()
+            counts.append((graphs.call_count, nodes.call_count))
+        return state_of(model)
 
     with counted(program.Builder, "finish") as graphs, counted(Formulas, "_inferred") as nodes:
         same_when_paged(run, **UNTILED)
-    before, after = counts[-1]
-    assert after == before
-    assert 0 < before[1] < 12  # fewer than it has layers
+    assert counts[-1] == counts[-4]
+    assert 0 < counts[-1][1] < 12  # fewer than it has layers
 
 
 def test_a_shorter_batch_reuses_the_plan_of_a_paged_call():

@@ -26,7 +26,7 @@ def test_the_copies_of_guards_stay_within_a_full_budget(seed, earlier_garbage_st
 
 @pytest.mark.parametrize("way", WAYS[1:])
 @pytest.mark.parametrize(
-    "seeds", [range(2, 5), pytest.param(range(5, 25), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(4, 7), pytest.param(range(7, 27), marks=pytest.mark.slow)], ids=str
 )
 def test_so_do_programs_that_run_on_cached_plans(seeds, way, earlier_garbage_stays):
     counts = sum((check(seed, way) for seed in seeds), Counter())

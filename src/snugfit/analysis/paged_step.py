@@ -169,7 +169,7 @@ class PagedStep:
         call = outputs.Call([], [], must_run=True, needed_real=gradients)
         driver.run_to(outputs.start(driver, saver, call)[0].sync_point)
         with settings.bare():
-            tape.undo_writes()  # the update would commit them
+            tape.undo_log.undo_externals()  # the update would commit them
 
     def _run_as_expected(self) -> None:
         """Runs the call's plan on through the backward ops that it expects."""

@@ -8,7 +8,8 @@ from weakref import ref
 
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.guards import Guard, Key
-from snugfit.capture.kernel import Change, Kernel
+from snugfit.capture.kernel import Kernel
+from snugfit.capture.undo_log import Entries
 from snugfit.capture.values import Slot, Value
 
 _Held = TypeVar("_Held")
@@ -21,7 +22,7 @@ class ArchivedCalls:
     kernels: list[Kernel]
     slots: dict[int, Slot]
     derivatives: list[ref[Derivative]]
-    changes: list[tuple[Slot, Change]]
+    changes: Entries
     sources: set[Value]  # what its dropped tensors would be recomputed from
     guards: list[Guard]  # which go on watching what its kernels have read
     nbytes: int = 0  # on the device

@@ -33,6 +33,7 @@ from snugfit.capture.tensors import (
     version_counter_of,
 )
 from snugfit.capture.tile_kernel import TileKernel
+from snugfit.capture.undo_log import UndoLog
 from snugfit.capture.values import Saved, Slot, Value
 from snugfit.graph import Kind, Site
 from snugfit.units import MiB
@@ -70,11 +71,9 @@ class Tape:
         self.saved_externals: weakref.WeakSet[Saved] = weakref.WeakSet()
         self.is_paging = False
         self.collectors: set[int] = set()  # externals that a backward pass has only written to
-        self._page_changes: list[tuple[Slot, Change]] = []  # in this call
+        self.undo_log = UndoLog()
         self._derivatives: list[weakref.ref[Derivative]] = []
         self._earlier_derivatives = self._derivatives  # from before this call
-        self._changes: list[tuple[Slot, Change]] = []  # of externals, in this call
-        self._step_changes: list[tuple[Slot, Change]] = []  # of weights, in earlier calls
         self.new_slots: list[Slot] = []
         self._held_earlier: dict[int, Held] = {}  # by steps whose graphs the user has kept
         self._last_outputs: dict[int, Held] = {}
@@ -199,20 +198,20 @@ class Tape:
             change = Change(old, new, snapshot=False)
             if slot.is_page:
                 old.gone = True
-                self._page_changes.append((slot, change))
+                self.undo_log.add(slot, change)
             return change
         may_replay = self.saves > 0 or bool(self.kernels and self.kernels[0].done)
         snapshot = old.nbytes <= SMALL or (slot.read and may_replay)
         if is_final and not slot.feeds:  # a bucket of gradients is written many times in a pass
             self.collectors.add(old.key)
-            snapshot = old.nbytes <= SMALL and all(slot is not it for it, _ in self._changes)
+            snapshot = old.nbytes <= SMALL and not self.undo_log.has(slot)
         change = Change(old, new, snapshot)
         old.gone, old.version_counter, new.version_counter = (
             not change.snapshot,
             None,
             old.version_counter,
         )
-        self._changes.append((slot, change))
+        self.undo_log.add(slot, change)
         return change
 
     def materialize(self, slot: Slot, keep: bool = False) -> None:
@@ -271,8 +270,7 @@ class Tape:
             self.slots[key_of(slot.storage)] = self.slots.pop(key)
             for table in self.held, self.lent, self.exposed:
                 table.pop(key, None)
-            for changes in self._changes, self._step_changes:
-                changes[:] = [pair for pair in changes if pair[0] is not slot]
+            self.undo_log.forget(slot)
         if renewed:
             redirect(self.kernels, set(renewed), lambda ref: ref._replace(value=renewed[ref.value]))
         self.reclaimed.update(renewed.values())
@@ -319,7 +317,7 @@ class Tape:
         return {value for value in unsaved if value.external and value.kind is not Kind.WEIGHT}
 
     def visible(self) -> tuple[Slot, ...]:
-        """Pages aside."""
+        """Returns the slots that Python still has placeholders for, except pages."""
         return tuple(slot for slot in self.slots.values() if not slot.is_page and slot.visible)
 
     def pages(self) -> list[Slot]:
@@ -349,18 +347,16 @@ class Tape:
         return Counter(key_of(it.storage) for it in holders if it.storage is not None)
 
     def forget_changes(self, slot: Slot) -> None:
-        """They can no longer be undone, and nor is it a tensor that the call has made."""
-        for changes in self._changes, self._step_changes:
-            changes[:] = [pair for pair in changes if pair[0] is not slot]
+        """Keeps a failed call from undoing the writes to a slot, or dropping it."""
+        self.undo_log.forget(slot)
         if slot in self.new_slots:
             self.new_slots.remove(slot)
 
     def old_versions(self, read: Iterable[Value]) -> set[Value]:
         """Returns the copies of overwritten externals: those kept for undoing, and those `read`."""
-        undoable = (change.old for _, change in self._changes + self._step_changes)
         return {
             value
-            for value in (*undoable, *read)
+            for value in (*self.undo_log.old_values(), *read)
             if value.external and value.storage is not None and key_of(value.storage) != value.key
             if value.device == self.device
         }
@@ -396,7 +392,8 @@ class Tape:
             self._last_outputs = outputs
         earlier = self._held_earlier | self.held
         self._held_earlier = {key: held for key, held in earlier.items() if key in self.slots}
-        self.held, self._step_changes, self.collectors = {}, [], set()
+        self.held, self.collectors = {}, set()
+        self.undo_log.take_earlier()
         if not self.slots:
             self.lent, self.exposed = {}, {}
 
@@ -464,8 +461,8 @@ class Tape:
             slot.value = self._external(slot.storage, slot.value.layout)
 
     def end_call(self) -> None:
-        self._step_changes += [pair for pair in self._changes if pair[1].old.kind is Kind.WEIGHT]
-        self._changes, self._page_changes, self.new_slots, self.aliased = [], [], [], set()
+        self.undo_log.end_call()
+        self.new_slots, self.aliased = [], set()
         self.prune()
         for slot in self.slots.values():
             if slot.value.version_counter is not None:
@@ -473,12 +470,8 @@ class Tape:
 
     def undo_call(self, and_step: bool = False) -> None:
         """Takes back the in-place changes of a call that failed, and forgets its results."""
-        if and_step:
-            self._changes, self._step_changes = self._step_changes + self._changes, []
-        self.undo_writes()
-        for slot, change in reversed(self._page_changes):
-            if slot.is_page and not slot.value.is_kept:
-                slot.value, change.old.gone = change.old, False
+        self.undo_log.undo_externals(and_step)
+        self.undo_log.undo_pages()
         # The exception's traceback may keep the call's tensors and nodes alive for a long time.
         self._derivatives = self._earlier_derivatives
         for slot in self.new_slots:
@@ -487,24 +480,6 @@ class Tape:
                 slot.value = Value(slot.value.nbytes, Kind.ACTIVATION, slot.value.layout)
         self.kernels = [kernel for kernel in self.kernels if kernel.done]
         self.end_call()
-
-    def undo_writes(self) -> None:
-        """Takes back what this call has written to the user's tensors."""
-        for slot, change in reversed(self._changes):
-            old = change.old
-            if old.storage is not None and old.storage is not slot.storage:
-                if slot.storage.nbytes() != old.nbytes:
-                    slot.storage.resize_(old.nbytes)
-                slot.storage.copy_(old.storage)
-            elif old.storage is None and change.new.storage is not None:
-                continue  # it has run, and was too large for a snapshot
-            old.storage, old.gone, old.version_counter = (
-                slot.storage,
-                False,
-                change.new.version_counter,
-            )
-            slot.value = old
-        self._changes = []
 
     # The archive
 
@@ -523,14 +498,14 @@ class Tape:
         earlier = self.archive.guards, room_for_copies - self.archive.copied
         guards = self.guards.hand_over(current, sources, self.unsaved(), *earlier)
         activations = {key: slot for key, slot in slots.items() if slot.value in own}
-        parts = self.kernels, activations, self._derivatives, self._step_changes
+        parts = self.kernels, activations, self._derivatives, self.undo_log.take_earlier()
         calls = ArchivedCalls(*parts, sources, guards)
         calls.movable = sum(it.nbytes for it in own if it.storage is not None)
         calls.seeds = sum(node.exposed[port].nbytes for node, port in seeded(nodes))
         for value in own:
             if place := value.copy or value.blocks:
                 calls.stored[place.tier] += value.nbytes
-        self.kernels, self._derivatives, self._step_changes, self._sources = [], [], [], set()
+        self.kernels, self._derivatives, self._sources = [], [], set()
         self.slots = {key: slot for key, slot in slots.items() if key not in activations}
         for key in {*self.held, *(value.key for value in current)} - self.weights.keys():
             slot, held = self.slots.pop(key, None), self.held.pop(key, None)
@@ -574,7 +549,7 @@ class Tape:
         nodes = [ref for calls in archived for ref in calls.derivatives]
         self._derivatives = nodes + self._derivatives
         self._earlier_derivatives = nodes + self._earlier_derivatives
-        self._step_changes[:0] = [pair for calls in archived for pair in calls.changes]
+        self.undo_log.put_back([entry for calls in archived for entry in calls.changes])
         self._sources.update(*(calls.sources for calls in archived))
         for key in keys:
             self.recall(key)

@@ -1,6 +1,5 @@
 """Plans what is on the tape, and runs that plan as far as it is asked to."""
 
-import logging
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,14 +12,13 @@ from weakref import WeakSet
 from torch import OutOfMemoryError
 
 from snugfit import system
-from snugfit._torch import profiling, settings
+from snugfit._torch import settings
 from snugfit._torch.engine_proxy import Wrapper
 from snugfit._torch.patches import temporarily
 from snugfit.capture import interrupts
 from snugfit.capture.dataflow import TiledProgram
 from snugfit.capture.program import ExtraMemory, PlanRequest, Program
 from snugfit.capture.tape import SyncPoint, Tape
-from snugfit.capture.values import Ref
 from snugfit.engine.choice import (
     Choice,
     PlanInputs,
@@ -31,7 +29,7 @@ from snugfit.engine.choice import (
 )
 from snugfit.engine.costs import WARM, Costs
 from snugfit.engine.footprint import PersistentMemory
-from snugfit.engine.memory_tracker import MemoryTracker, StepStats
+from snugfit.engine.memory_tracker import MemoryTracker
 from snugfit.engine.op_runner import OpRunner
 from snugfit.engine.page_store import PageStore
 from snugfit.engine.plan_cache import CallKey, PlanCache
@@ -42,7 +40,6 @@ from snugfit.engine.progress import Progress
 from snugfit.engine.protocols import SharedPlanning
 from snugfit.engine.refusal import refusal
 from snugfit.engine.resident_bytes import ResidentBytes
-from snugfit.engine.speculation import Speculation
 from snugfit.engine.tiler import Tiler, Timings
 from snugfit.engine.unplanned import growth_in_order
 from snugfit.engine.workspaces import WorkspaceLimits
@@ -52,14 +49,10 @@ from snugfit.planner.tiling import Tiling
 from snugfit.runtime.executor import Executor
 from snugfit.runtime.log import LoggedExecutor
 from snugfit.runtime.machine import Machine
-from snugfit.units import KiB, MiB, format_bytes
+from snugfit.units import MiB, format_bytes
 
 _FIRST_CAUTION, _MOST_CAUTION = 32, 4  # one part of the budget in so many; each failure doubles it
-
 _ARCHIVE_STEPS = 32  # in the capacity
-_BYTES_FOR_AN_OP = 256 * KiB  # that a disk moves in the time that it takes to plan one op
-
-_log = logging.getLogger("snugfit")
 
 
 class PlanMode(Enum):
@@ -106,14 +99,17 @@ class Driver:
         self._plan_log, self.plan_cache = PlanLog(), PlanCache()
         self._call: CallKey | None = None  # that is being recorded
         self._resident: ResidentBytes | None = None
-        self._may_speculate = False
-        self._speculation: tuple[Speculation, StepStats] | None = None  # and the stats before it
+        self._undo: Callable[[bool], None] | None = None  # of a plan that runs on speculation
         self._is_alone, self._refusals_learnt = False, 0
 
     def share_plans(self, sharing: SharedPlanning, op_runner: Callable[..., OpRunner]) -> None:
         """From now on, other ranks run the same plans, and `op_runner` runs this one's part."""
         self.sharing, self.costs.times_tiles = sharing, False
         self._op_runner = op_runner(self.machine, self.costs, self.tracker, self.page_store)
+
+    def expect(self, call: CallKey | None) -> None:
+        """Says which stretch of a call is being recorded, if any."""
+        self._call = call
 
     def alone(self) -> AbstractContextManager[None]:
         """Plans without the other ranks, for work on weights that not every rank may do."""
@@ -137,7 +133,7 @@ class Driver:
         self._open_tracker(extra)
 
     def reopen_tracker(self, extra: int) -> None:
-        """Does so between two nodes of a backward pass, which may come after each of many calls."""
+        """Opens the tracker between two nodes, as a backward pass may after each of many calls."""
         if not (self.executor and self.program) or self.tape.is_paging:
             return self.open_tracker(extra)
         if not self._resident:
@@ -187,8 +183,8 @@ class Driver:
             choice = self._choose(request, mode)
         if choice:
             self._warn_of_bookkeeping(request, choice)
-            self._install(choice)
-            self._begin(choice, choice.program.kernels)
+            self.commit(choice)
+            self.begin(choice, choice.program.kernels)
         return bool(choice)
 
     def _choose(self, request: PlanRequest, mode: PlanMode) -> Choice | None:
@@ -199,23 +195,27 @@ class Driver:
         inputs = self._inputs(request, must_run)
 
         def cached(choose: Callable[[PlanInputs], Choice | None]) -> Choice | None:
-            if self._may_cache(is_tiled=choose is choose_tiled):
+            if self.may_cache(is_tiled=choose is choose_tiled):
                 return self.plan_cache.choose(choose, inputs, self._call)
             return choose(inputs)
 
-        wants_least = may_tile and self.planning.limit is None
-        if may_be_whole and not (wants_least and tiles_take_less(self._for_tiles(inputs))):
+        if may_be_whole and may_tile and self.planning.limit is None:
+            self.evict_for_tiles()
+            may_be_whole = not tiles_take_less(inputs)
+        if may_be_whole:
             choice = cached(choose_untiled)
             if not choice and self.machine.forget_full_disk():
                 choice = choose_untiled(inputs)
             if choice:
                 return choice
-        if may_tile and self._for_tiles(inputs) and (choice := cached(choose_tiled)):
-            return choose_tiled(inputs) if self._tune(choice) else choice
+        if may_tile:
+            self.evict_for_tiles()
+            if choice := cached(choose_tiled):
+                return choose_tiled(inputs) if self._tune(choice) else choice
         return choose_least_untiled(inputs) if must_run and may_be_whole else None
 
-    def _may_cache(self, is_tiled: bool) -> bool:
-        """Ranks choose together, and timings are applied to a program that has been built."""
+    def may_cache(self, is_tiled: bool) -> bool:
+        """Returns False where ranks choose together, or timings need the program itself."""
         return not (self.sharing or self.log or (is_tiled and self._is_tuning_due()))
 
     def _inputs(self, request: PlanRequest, must_run: bool = False) -> PlanInputs:
@@ -229,11 +229,17 @@ class Driver:
         sharing = self.sharing if self._shares else None
         return PlanInputs(self.tape, request, extra, *planners, must_run, self.has_fitted, sharing)
 
-    def _for_tiles(self, inputs: PlanInputs) -> PlanInputs:
+    def current_inputs(self, request: PlanRequest, recounts: bool = True) -> PlanInputs:
+        """Returns what a plan for this request would be chosen by. It moves nothing."""
+        self.tape.prune()
+        if recounts:
+            self._count_persistent()
+        return self._inputs(request)
+
+    def evict_for_tiles(self) -> None:
         """Evicts all pages, so that each step starts alike, and has one plan."""
         if "tile" in self.planning.methods:
             self.tracker.stats.bytes_offloaded += self.page_store.evict()
-        return inputs
 
     def _is_tuning_due(self) -> bool:
         return self.costs.times_tiles and self.steps >= WARM and not self.tape.is_tiled
@@ -259,12 +265,20 @@ class Driver:
                 stacklevel=1,
             )
 
-    def _install(self, choice: Choice) -> None:
+    def commit(self, choice: Choice) -> None:
+        """Makes a plan's kernels the tape's, and its work final."""
+        self._undo = None
         if choice.tiling:
             self.tiler.install(*choice.tiling)
 
-    def _begin(self, choice: Choice, kernels: Sequence[Any]) -> None:
-        """`kernels` are those of its ops, or stand for them."""
+    def begin(
+        self, choice: Choice, kernels: Sequence[Any], undo: Callable[[bool], None] | None = None
+    ) -> None:
+        """Makes a plan the current one. `kernels` are those of its ops, or stand for them.
+
+        If it stops before `commit`, `undo` is called with whether any of it has run.
+        """
+        self._undo = undo
         (program, plan, plain, tiling), planning = choice, self.planning
         if tiling:
             plan = replace(plan, untiled_peak=plain)
@@ -311,80 +325,6 @@ class Driver:
         self.tiler.finer_grain = self.sharing.grain_for(self.tape.pending())
         return self.tiler.has_work()
 
-    # Speculation
-
-    def expect(self, call: CallKey | None) -> None:
-        """Says which stretch of a call is recorded next, if any."""
-        self._call, self._may_speculate = call, bool(call and self.planning.limit)
-
-    def _speculate(self, call: CallKey) -> None:
-        """Starts the plan that the call is expected to have."""
-        if not (plans := self.plan_cache.predictions(call)):
-            return
-        self.stop()
-        self.tape.prune()
-        inputs = self._inputs(PlanRequest())
-        for plan in plans:
-            if self._may_cache(is_tiled=bool(plan.lowerer)) and plan.is_ready(inputs, call):
-                if plan.lowerer:
-                    self._for_tiles(inputs)
-                elif plan.places and len(self.tape.pending()) == len(self.tape.kernels):
-                    most = max(self.planning.capacity // 8, _BYTES_FOR_AN_OP * len(plan.marks))
-                    self.tracker.stats.bytes_offloaded += self.page_store.arrange(plan.places, most)
-                speculation = Speculation(plan, inputs)
-                if speculation.match():
-                    self._speculation = speculation, replace(self.tracker.stats)
-                    self._begin(speculation.choice, list(plan.traits.values()))
-                    return
-                speculation.squash(has_run=False)
-
-    @property
-    def is_speculating(self) -> bool:
-        return bool(self._speculation)
-
-    def run_ahead(self) -> None:
-        """Runs the speculated plan as far as the kernels on the tape have matched it."""
-        if self._may_speculate and self._call:
-            self._may_speculate = False
-            with settings.bare():
-                self._speculate(self._call)
-        if not (self._speculation and (executor := self.executor)):
-            return None
-        if not (speculation := self._speculation[0]).match():
-            return self.squash("it calls other ops")
-        try:
-            if speculation.may_run(executor.cursor):
-                with settings.bare(), profiling.shown(), self.learning_from_refusals():
-                    while speculation.may_run(executor.cursor):
-                        executor.execute(executor.cursor)
-        except BaseException:
-            self.stop()
-            raise
-        return None
-
-    def reserve_copies(self, refs: list[Ref]) -> None:
-        """Leaves room for the copies that guards may make of these operands."""
-        if self._speculation and not self._speculation[0].has_room_for(refs):
-            self.squash("copies of shared memory need the room")
-
-    def squash(self, why: str) -> None:
-        if self._speculation:
-            _log.info("A call leaves its cached plan, since %s.", why)
-            self.stop()
-
-    def confirm(self, request: PlanRequest) -> bool:
-        """Makes the speculated plan the current one, if it serves this request."""
-        if not self._speculation:
-            return False
-        self.tape.prune()
-        self._count_persistent()
-        if not (speculation := self._speculation[0]).confirm(self._inputs(request)):
-            return False
-        self._speculation = None
-        self.plan_cache.refresh(speculation.plan)
-        self._install(speculation.choice)
-        return True
-
     def restore_calls(self) -> None:
         """Puts archived calls on the tape again, while the user has control."""
         self.stop()
@@ -394,9 +334,7 @@ class Driver:
 
     def whole(self, request: PlanRequest) -> Program:
         """Returns the step as plain PyTorch runs it."""
-        self.tape.prune()
-        self._count_persistent()
-        return self._inputs(request).without_lingering().program()
+        return self.current_inputs(request).without_lingering().program()
 
     def unpaged(self, request: PlanRequest) -> TiledProgram | None:
         """Returns a first step in tiles, if its loops can be replayed until paging begins."""
@@ -419,7 +357,8 @@ class Driver:
             programs = [inputs.program(measured) for measured in (True, False)]
             graphs = set() if self.tape.is_tiled else {program.graph for program in programs}
             device = inputs.device(programs[0])
-            tiled = replace(self._for_tiles(inputs), request=deferring or request).tiled()
+            self.evict_for_tiles()
+            tiled = replace(inputs, request=deferring or request).tiled()
             least = self.tiler.least_of(tiled, inputs.device(tiled.program)) if tiled else None
             if least and unpaged and not self._shares:
                 least = self.tiler.with_replays(least, unpaged, inputs.device(unpaged.program))
@@ -533,10 +472,9 @@ class Driver:
         if self.executor:
             self.executor.stop()
             self.tracker.stats.bytes_offloaded += self.executor.bytes_stored
-        if self._speculation:
-            (speculation, stats), self._speculation = self._speculation, None
-            speculation.squash(has_run=bool(self.executor and self.executor.cursor))
-            self.tracker.stats.take_back(stats)
+        if undo := self._undo:
+            self._undo = None
+            undo(bool(self.executor and self.executor.cursor))
         if self.tiling:
             self.page_store.settle()
         self.program = self.executor = self.tiling = self._resident = None

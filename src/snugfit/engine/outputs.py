@@ -16,6 +16,7 @@ from snugfit.capture.stand_in import Owner, StandIn
 from snugfit.capture.tape import SMALL, SyncPoint, Tape
 from snugfit.capture.values import Slot, Value
 from snugfit.engine.driver import Driver, PlanMode
+from snugfit.engine.speculator import Speculator
 from snugfit.errors import BudgetError
 from snugfit.graph import Kind
 
@@ -32,6 +33,7 @@ class Call(NamedTuple):
     criterion_follows: bool = False
     needed_real: frozenset[Slot] = frozenset()
     unpaged: TiledProgram | None = None  # as it was before paging began, for a refusal
+    speculator: Speculator | None = None
 
 
 def deliver(
@@ -85,11 +87,12 @@ def attempt(
             deferred=deferred,
         )
 
-    for defer in (False, True)[: 1 + bool(large)] if driver.is_speculating else ():
-        if driver.confirm(request := request_for(defer)):
-            _commit(driver.tape, request)
-            return request, large * defer
-    driver.squash("it ends in another way")
+    if call.speculator and call.speculator.is_running:
+        for defer in (False, True) if large else (False,):
+            if call.speculator.confirm(request := request_for(defer)):
+                _commit(driver.tape, request)
+                return request, large * defer
+        call.speculator.squash("it ends in another way")
     for defer, mode in _attempts(driver, call, large):
         may_page = mode in (PlanMode.TILED, PlanMode.FORCED)
         if may_page and not call.unpaged:

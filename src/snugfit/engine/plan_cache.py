@@ -19,6 +19,7 @@ from snugfit.engine.planning import ample_room
 from snugfit.runtime.summaries import Notes
 
 _MOST_OPS, _LEAST_PLANS, _MOST_PLANS = 20_000, 8, 64  # in the cache
+_LEAST_KERNELS = 2  # or ops on single pages would crowd out the plans of steps
 _MOST_TRIED = 4  # plans, for one speculation
 _LONGEST_REST = 256  # calls
 _LEAST_SHARE = 0.7  # of a plan's sizes: a smaller step would recompute much more than it has to
@@ -188,6 +189,8 @@ class PlanCache:
     ) -> Choice | None:
         """Returns `choose(inputs)`, and calls that only if no earlier choice serves."""
         tape = inputs.tape
+        if len(tape.kernels) < _LEAST_KERNELS:
+            return choose(inputs)
         tape.guards.before_planning()
         key, signed = (choose, len(tape.kernels)), dict[Lowerer | None, TapeSignature]()
         for plan in [plan for plan, its in reversed(self._plans.items()) if its == key]:

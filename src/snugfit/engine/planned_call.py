@@ -31,6 +31,7 @@ from snugfit.engine.phases import Phases
 from snugfit.engine.plan_cache import CallKey
 from snugfit.engine.protocols import Paging
 from snugfit.engine.references import References
+from snugfit.engine.speculator import Speculator
 from snugfit.engine.step_cache import Recorded
 from snugfit.engine.transaction import Transaction
 from snugfit.engine.warm.recording import Memory, Recording, Transcriber, obstacle
@@ -79,8 +80,7 @@ class PlannedCall:
         self._tape, self._steps = scope.driver.tape, scope.phases.steps
         self._model, self._signature = model, signature
         self._unseen, self._must_run = unseen, must_run
-        self._key: CallKey | None = None
-        self._sync_points = 0
+        self._speculator, self._has_branched = Speculator(scope.driver, None), False
         self._before = 0  # the bytes that are taken as it begins, or that the optimizer will take
         self.counters: list[tuple[int, str]] = []  # attributes that the call has counted up
 
@@ -130,7 +130,7 @@ class PlannedCall:
         # A call that began warm has not had its references counted.
         signature = None if recorder.began_warm else self._signature
         node = weakref.ref(graph) if graph else None
-        steps.calls.append(Recorded(signature, standing, bool(self._sync_points), node, recording))
+        steps.calls.append(Recorded(signature, standing, self._has_branched, node, recording))
         return result
 
     def _memory(self) -> Memory | None:
@@ -158,24 +158,30 @@ class PlannedCall:
             weights = self._model.parameters
             return self._phases.follow(trace, weights, lambda it: recorder(it.pack, warm=it)), None
         log = OpLog() if signature and memory and traces.wants(signature) else None
-        earlier = min(len(self._steps.calls), archiving.PLANNED_TOGETHER)
-        kind = signature.kind if signature else torch.is_grad_enabled(), earlier
-        self._key = (
-            None if self._must_run else CallKey(kind, 0, signature.sizes if signature else ())
+        self._speculator = Speculator(self._driver, self._key())
+        return recorder(self._phases.saver.pack, log=log, speculator=self._speculator), log
+
+    def _key(self) -> CallKey | None:
+        earlier, signature = (
+            min(len(self._steps.calls), archiving.PLANNED_TOGETHER),
+            self._signature,
         )
-        self._driver.expect(self._key)
-        return recorder(self._phases.saver.pack, log=log, speculator=self._driver), log
+        if self._must_run:
+            return None
+        if not signature:
+            return CallKey((torch.is_grad_enabled(), earlier), 0, ())
+        return CallKey((signature.kind, earlier), 0, signature.sizes)
 
     def _flush(self, sync_point: SyncPoint) -> None:
-        self._sync_points += 1
-        if self._driver.confirm(PlanRequest(sync_point)):
+        self._has_branched = True
+        if self._speculator.confirm(PlanRequest(sync_point)):
             self._driver.run_to(sync_point)
         else:
-            self._driver.squash(f"it needs data for {sync_point.name}")
+            self._speculator.squash(f"it needs data for {sync_point.name}")
             if not self._driver.flush_without_plan(sync_point):
                 why = "the model looks at its data there, so later layers have not been seen"
                 self._scope.flush(sync_point, why, self._must_run)
-        self._driver.expect(self._key and self._key._replace(sync_points=self._sync_points))
+        self._speculator.pass_sync_point()
         self._driver.progress.erase()
 
     def _salvage(self) -> bool:
@@ -207,10 +213,11 @@ class PlannedCall:
         stats = driver.tracker.stats
         stats.referenced_peak = max(stats.referenced_peak, self._before + self._sites.most())
         branches = "the model branches on its data, and other data may need more"
-        unseen = branches if self._sync_points else self._unseen
+        unseen = branches if self._has_branched else self._unseen
         expected = self._tape.expected()
         call = outputs.Call(nodes, expected, unseen, self._must_run, bool(self._unseen))
         self._scope.paging.claim_all()  # the call may have given a weight new data
+        call = call._replace(speculator=self._speculator)
         outputs.deliver(driver, saver, call, self._scope.owner, self._scope.agree)
         return nodes
 
