@@ -32,6 +32,7 @@ _ROOMY = 1.05  # a leaner plan is worth looking for only if the tiers are nearly
 _PRECISION = 32  # with full tiers, the least budget is found to one part in this many
 _NEAR = 1.15  # and with loops that are replayed, to this factor
 _DEEPEST = 4  # times a step's ops, in loops for full tiers; deeper ones take too long to price
+_MOST_WORK = 40_000  # ops in loops that are replayed, however few a step has
 _ROOMY_TRIES = 3  # with room in the tiers, storing less seldom makes a step fit
 _STEEPNESS_FOR_THE_LEAST = 8  # or slow transfers would keep a loop whole, and its peak high
 _POLISH = 0.75  # seconds for variations on the best plan with tensors in memory
@@ -196,6 +197,8 @@ class _Search:
             storable = int(min(free * largest, self.outside))
             recomputed = RecomputeSelector(context).recomputed(RecomputePolicy(), storable)
             fusion = LoopFusion(context, GridSearch(context), recomputed)
+            if fusion.work > max(_DEEPEST * len(context.order), _MOST_WORK):
+                continue
             if (items := self._unless_slower(fusion.loops(free, share, storable))) is None:
                 continue
             graph = Streaming(context, items, fusion.subgraphs).least_streamed(budget, reserving)
