@@ -26,7 +26,7 @@ _UNBOUNDED = {"logit_backward", "soft_margin_loss_backward"}
 # Their backward kernels read state that only the same kind of forward kernel writes.
 _STATEFUL = "attention", "rnn", "lstm"
 _GREATEST_FACTOR = 1e18
-_AT_ONCE, _AT_ONCE_IN_AN_UPDATE = 5, 12  # a page is streamed unless so many of it would fit
+AT_ONCE, _AT_ONCE_IN_AN_UPDATE = 5, 12  # a page is streamed unless so many of it would fit
 
 
 class WholeLimit(NamedTuple):
@@ -136,7 +136,7 @@ def build_dataflow(
     )
     expected = [part for kernel in trace.kernels for part in _parts(kernel, grain, whole)]
     is_update = not any(kernel.prediction.flops for kernel in kernels)
-    modest = max(grain, budget // (_AT_ONCE_IN_AN_UPDATE if is_update else _AT_ONCE))
+    modest = max(grain, budget // (_AT_ONCE_IN_AN_UPDATE if is_update else AT_ONCE))
     streamed = _streamable([*kernels, *expected], request.sync_point, modest)
     builder = _Builder(tape, measured, kernels, request.pinned, streamed)
     builder.add_all(kernels)

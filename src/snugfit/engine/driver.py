@@ -16,7 +16,7 @@ from snugfit._torch import settings
 from snugfit._torch.engine_proxy import Wrapper
 from snugfit._torch.patches import temporarily
 from snugfit.capture import interrupts
-from snugfit.capture.dataflow import TiledProgram
+from snugfit.capture.dataflow import AT_ONCE, TiledProgram
 from snugfit.capture.program import ExtraMemory, PlanRequest, Program
 from snugfit.capture.tape import SyncPoint, Tape
 from snugfit.engine.choice import (
@@ -38,7 +38,7 @@ from snugfit.engine.planning import Planning
 from snugfit.engine.profiler import StepLog
 from snugfit.engine.progress import Progress
 from snugfit.engine.protocols import SharedPlanning
-from snugfit.engine.refusal import refusal
+from snugfit.engine.refusal import LeastTiling, refusal
 from snugfit.engine.resident_bytes import ResidentBytes
 from snugfit.engine.tiler import Tiler, Timings
 from snugfit.engine.unplanned import growth_in_order
@@ -358,11 +358,24 @@ class Driver:
             graphs = set() if self.tape.is_tiled else {program.graph for program in programs}
             device = inputs.device(programs[0])
             self.evict_for_tiles()
-            tiled = replace(inputs, request=deferring or request).tiled()
+            tiled = (inputs := replace(inputs, request=deferring or request)).tiled()
             least = self.tiler.least_of(tiled, inputs.device(tiled.program)) if tiled else None
+            if least and tiled and tiled.flow.heavy and not self._shares:
+                least = self._with_whole_pages(least, inputs)
             if least and unpaged and not self._shares:
                 least = self.tiler.with_replays(least, unpaged, inputs.device(unpaged.program))
             return refusal(graphs, least, device, self.planning, unseen, can_tile=bool(tiled))
+
+    def _with_whole_pages(self, least: LeastTiling, inputs: PlanInputs) -> LeastTiling:
+        """Returns `least` with a lower peak, if a budget that streams no page can do with less."""
+        roomy = AT_ONCE * max(slot.value.nbytes for slot in self.tape.pages())
+        planning = self.planning.with_capacity(roomy)
+        tiler = Tiler(self.tape, planning, self.machine.backend.is_virtual)
+        if roomy >= least.peak or not (tiled := replace(inputs, tiler=tiler).tiled()):
+            return least
+        tiling = tiler.least(tiled, inputs.device(tiled.program))
+        peak = tiling.plan.planned_peak + tiled.fresh_gradients if tiling else least.peak
+        return least._replace(peak=min(least.peak, max(roomy, peak)))
 
     def advance(self, op: int) -> None:
         assert self.executor

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable
+from copy import copy
 from dataclasses import replace
 from itertools import islice
 from typing import Literal
@@ -88,6 +89,12 @@ class Planning:
     def repeat(self, limit: int | None, caution: int) -> None:
         """Makes the plans of another rank or an earlier run, given its budget and its caution."""
         self.limit, self.caution, self.repeatable = limit, caution, True
+
+    def with_capacity(self, capacity: int) -> "Planning":
+        """Returns the planning for another budget, which shares this one's plans."""
+        other = copy(self)
+        other.limit = self.budget_for(capacity)
+        return other
 
     def end_step(self) -> None:
         self._least, self._last_least = 0, self._least or self._last_least
