@@ -107,3 +107,22 @@ def test_no_parts_of_a_package_import_each_other():
                 part, imported = (".".join(path[: depth + 1]) for path in (mine, theirs))
                 graph.setdefault(part, set()).add(imported)
     assert cycle_among(graph) is None
+
+
+COLLABORATORS = {
+    *("driver", "tape", "planning", "costs", "tiler", "tracker", "stats", "steps", "phases"),
+    *("guards", "saver", "pager", "policy", "registration", "footprint", "machine", "executor"),
+}
+
+
+def assigned_fields(tree):
+    for node in ast.walk(tree):
+        is_field = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if is_field and ast.unparse(node.value).split(".")[-1].lstrip("_") in COLLABORATORS:
+            yield ast.unparse(node)
+
+
+def test_the_parts_of_the_engine_change_only_their_own_fields():
+    assert [*assigned_fields(ast.parse("self._driver.steps += 1"))] == ["self._driver.steps"]
+    found = {name: fields for name, tree in trees().items() if (fields := [*assigned_fields(tree)])}
+    assert not found

@@ -66,7 +66,7 @@ class WarmProgram(Program):
             elif kind == 1 and output.requires_grad:
                 output.register_hook(lambda gradient: gradient * 0.5)
             elif kind == 2 and output.requires_grad:
-                output.register_hook(lambda _: self.seen.append(float(layer.weight.detach().sum())))
+                output.register_hook(lambda _: self.seen.append(_read(layer.weight)))
             return output.cos() if kind == 3 else output
 
         self.hooks[layer] = hook
@@ -117,6 +117,10 @@ class WarmProgram(Program):
                 optimizer.step()
         states = torch.get_rng_state(), self.generator.get_state()
         return self.seen, [tensor.clone() for tensor in self.state_dict().values()], states
+
+
+def _read(weight):
+    return torch.tensor(float(weight.detach().sum()))
 
 
 def options_for(seed, way):

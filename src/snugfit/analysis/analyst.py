@@ -58,7 +58,7 @@ class Analyst:
         )
         pricer = Pricer(self._hardware, job.update.traffic if job.update else 0, self._stopwatch)
         if self._stopwatch or self._hardware.virtual:
-            driver.costs.measured = pricer.costs(driver.whole(recording.request))
+            driver.costs.assume(pricer.costs(driver.whole(recording.request)))
         eager = pricer.eager(whole := driver.whole(recording.request), recording.last_seen)
         guessed = sum(node.formula.is_guessed for node in recording.call.expected)
         plain, plainly, planned = with_rounding(plain_peak(eager)), AFTER_THE_PASS, AFTER_THE_PASS
@@ -118,12 +118,13 @@ class Analyst:
         """As in `fit`, the first plan is from estimates, and an untiled one is then tuned."""
         driver, measured = recording.driver, recording.driver.costs.measured
         if self._stopwatch:
-            driver.costs.measured = {}
+            driver.costs.assume({})
         recording.plan()
         if driver.tiling or not self._stopwatch:
             return pricer.planned(driver)
         assert driver.executor
-        first, driver.costs.measured = driver.executor.plan, measured
+        first = driver.executor.plan
+        driver.costs.assume(measured)
         recording.plan()
         tuned = pricer.planned(driver)
         if driver.tiling or first.is_plain:

@@ -81,8 +81,7 @@ def plan(
         if isinstance(place, Hardware):
             target, options = virtual_target(place, options), within_memory(options, place)
         else:
-            machine = options.open_machine(place)
-            machine.supposed_disk = options.disk_budget
+            machine = replace(options.open_machine(place), supposed_disk=options.disk_budget)
             if any(map(is_in_a_file, job.model.parameters())):
                 machine.open_files()
             target = stack.enter_context(real_target(machine, options))

@@ -140,12 +140,12 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
         machine, planning, lambda it: pager.footprint.persistent(it) if pager.is_on else persistent
     )
     pager: PagedStep = PagedStep(driver, model, weights, job.optimizer, job.training)
-    pager.footprint.for_ranks = lambda _: (0, job.for_ranks)
-    driver.start_paging = pager.start
+    pager.footprint.count_buckets(lambda _: (0, job.for_ranks))
+    driver.page_with(pager.start)
     if machine.backend.shares_ram:
-        driver.unplanned = sum(map(resident_bytes, inputs))
+        driver.reserve(sum(map(resident_bytes, inputs)))
     tape = driver.tape
-    tape.weights = persistent.weights
+    tape.note_weights(persistent.weights)
     rollback = Rollback(ModelState([model]), device)
     tape.begin_call(*filterfalse(lambda item: is_lazy(item, planning), inputs))
     is_emulated = machine.backend.is_virtual and not machine.backend.shares_ram

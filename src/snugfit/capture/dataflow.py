@@ -87,7 +87,8 @@ class TiledProgram:
 
     def install(self, tape: Tape) -> None:
         """From here on the tape holds the lowered kernels."""
-        tape.kernels, self.redrawing = list(self.program.kernels), None
+        self.redrawing = None
+        tape.replace_kernels(self.program.kernels)
         for kernel in tape.kernels:
             _keep_activations(kernel)
 

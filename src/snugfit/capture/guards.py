@@ -120,6 +120,9 @@ class Guards:
     def __iter__(self) -> Iterator[Guard]:
         return iter(self._guards.values())
 
+    def keep_copies_in(self, space: Space) -> None:
+        self.space = space
+
     def copies(self) -> Iterator[Value]:
         return (guard.copy for guard in self._guards.values() if guard.copy)
 

@@ -38,7 +38,7 @@ class Saver:
             self.recording, self.log, self._is_inferring = outer
 
     def pack(self, tensor: Tensor) -> Saved:
-        self.tape.saves += 1
+        self.tape.count_saves(+1)
         with no_torch_function():
             if self.log and not (is_plain(tensor) and is_ordinary(tensor)):
                 self.log.obstruct("it saves a tensor of a special kind")
@@ -90,8 +90,7 @@ class Saver:
             return saved.read()
 
     def _released(self) -> None:
-        self.tape.saves -= 1
-        if not self.tape.saves:
+        if not self.tape.count_saves(-1):
             self._all_released()
 
 

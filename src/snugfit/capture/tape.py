@@ -90,6 +90,32 @@ class Tape:
         self._awaited: set[Value] = set()
         self._is_paused = False
 
+    def note_weights(self, weights: dict[int, int]) -> None:
+        self.weights = weights
+
+    def note_aliases(self, keys: set[int]) -> None:
+        self.aliased = keys
+
+    def replace_kernels(self, kernels: Iterable[Kernel]) -> None:
+        """Takes others that do the same: lowered ones, or the same in another order."""
+        self.kernels = list(kernels)
+
+    def set_paging(self, is_on: bool) -> None:
+        self.is_paging = is_on
+
+    def count_saves(self, change: int) -> int:
+        self.saves += change
+        return self.saves
+
+    @contextmanager
+    def holding_no_more(self) -> Iterator[None]:
+        """The inputs and outputs of what is recorded in this context count only within it."""
+        held = dict(self.held)
+        try:
+            yield
+        finally:
+            self.held = held
+
     def pending(self) -> list[Kernel]:
         return [kernel for kernel in self.kernels if not kernel.done]
 

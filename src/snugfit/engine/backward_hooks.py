@@ -143,7 +143,7 @@ class BackwardHooks:
 
     def _begin(self) -> None:
         driver = self._driver
-        driver.drops_outputs = not driver.tape.keeps_spare_outputs()
+        driver.note_backward()
         is_misled = driver.program and driver.program.drops_outputs and not driver.drops_outputs
         if self._pass is not None or autograd.keeps_graph() or is_misled:
             driver.stop()

@@ -83,9 +83,9 @@ class CopySpace:
         return room
 
     def store(self, values: list[Value]) -> None:
-        self._driver.tracker.stats.bytes_offloaded += self._driver.page_store.evict(pages=values)
+        self._driver.tracker.stats.count(offloaded=self._driver.page_store.evict(pages=values))
 
     def store_parts(self, value: Value, parts: Iterable[Tensor]) -> None:
         if self._driver.page_store.tier_with_room(value.nbytes):
             self._driver.page_store.write(value, parts)
-            self._driver.tracker.stats.bytes_offloaded += value.nbytes
+            self._driver.tracker.stats.count(offloaded=value.nbytes)

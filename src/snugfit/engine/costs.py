@@ -143,6 +143,13 @@ class Costs:
             workspace += int(excess / access.share(tile))
             self._too_low[key] = max(workspace, self._too_low.get(key, 0))
 
+    def assume(self, measured: dict[int, Measurement]) -> None:
+        """Takes these costs, by key, in place of all that it has measured."""
+        self.measured = measured
+
+    def stop_timing_tiles(self) -> None:
+        self.times_tiles = False
+
     def correct_tiles(self) -> bool:
         """Applies the notes of this step, if there are any. That costs a new plan."""
         for key, workspace in self._too_low.items():

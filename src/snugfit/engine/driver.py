@@ -29,7 +29,7 @@ from snugfit.engine.choice import (
 )
 from snugfit.engine.costs import WARM, Costs
 from snugfit.engine.footprint import PersistentMemory
-from snugfit.engine.memory_tracker import MemoryTracker
+from snugfit.engine.memory_tracker import MemoryTracker, StepStats
 from snugfit.engine.op_runner import OpRunner
 from snugfit.engine.page_store import PageStore
 from snugfit.engine.plan_cache import CallKey, PlanCache
@@ -51,7 +51,6 @@ from snugfit.runtime.log import LoggedExecutor
 from snugfit.runtime.machine import Machine
 from snugfit.units import MiB, format_bytes
 
-_FIRST_CAUTION, _MOST_CAUTION = 32, 4  # one part of the budget in so many; each failure doubles it
 _ARCHIVE_STEPS = 32  # in the capacity
 
 
@@ -104,8 +103,41 @@ class Driver:
 
     def share_plans(self, sharing: SharedPlanning, op_runner: Callable[..., OpRunner]) -> None:
         """From now on, other ranks run the same plans, and `op_runner` runs this one's part."""
-        self.sharing, self.costs.times_tiles = sharing, False
+        self.sharing = sharing
+        self.costs.stop_timing_tiles()
         self._op_runner = op_runner(self.machine, self.costs, self.tracker, self.page_store)
+
+    def page_with(self, start_paging: Callable[[bool], bool]) -> None:
+        self.start_paging = start_paging
+
+    def reserve(self, nbytes: int) -> None:
+        """Counts so many bytes from now on that no plan knows of."""
+        self.unplanned = nbytes
+
+    def start_log(self) -> None:
+        self.log = self.log or StepLog(self.machine)
+
+    def note_backward(self) -> None:
+        """Learns, as a backward pass begins, whether the user keeps outputs until then."""
+        self.drops_outputs = not self.tape.keeps_spare_outputs()
+
+    def note_fitted(self) -> None:
+        self.has_fitted = True
+
+    def count_step(self) -> None:
+        self.steps += 1
+
+    def end_step(self) -> StepStats:
+        """Ends the step of all its parts but the tape, and returns its statistics."""
+        if self.log:
+            self.log.close()
+            self.log = None
+        self.costs.end_step()
+        self.planning.end_step()
+        self.progress.stop()
+        waited = sum(self.tape.waits)
+        self.tape.waits.clear()
+        return self.tracker.end_step(waited)
 
     def expect(self, call: CallKey | None) -> None:
         """Says which stretch of a call is being recorded, if any."""
@@ -125,8 +157,8 @@ class Driver:
 
     def _count_persistent(self) -> None:
         self.persistent = self._count(self.tape.slots)
-        self.tape.weights = self.persistent.weights
-        self.planning.overhead = self.machine.allocator.overhead(self.persistent.addresses)
+        self.tape.note_weights(self.persistent.weights)
+        self.planning.note_overhead(self.machine.allocator.overhead(self.persistent.addresses))
 
     def open_tracker(self, extra: int = 0) -> None:
         self.make_room()
@@ -165,8 +197,8 @@ class Driver:
             needed = (
                 self._in_memory() + self.tape.lingering() + self.persistent.state_to_come + nbytes
             )
-            self.tracker.stats.bytes_offloaded += self.page_store.evict(
-                needed - self.planning.capacity
+            self.tracker.stats.count(
+                offloaded=self.page_store.evict(needed - self.planning.capacity)
             )
             if nbytes:
                 self.tracker.limit_idle_memory(
@@ -239,7 +271,7 @@ class Driver:
     def evict_for_tiles(self) -> None:
         """Evicts all pages, so that each step starts alike, and has one plan."""
         if "tile" in self.planning.methods:
-            self.tracker.stats.bytes_offloaded += self.page_store.evict()
+            self.tracker.stats.count(offloaded=self.page_store.evict())
 
     def _is_tuning_due(self) -> bool:
         return self.costs.times_tiles and self.steps >= WARM and not self.tape.is_tiled
@@ -249,7 +281,8 @@ class Driver:
         assert choice.tiling
         if not self._is_tuning_due():
             return False
-        self.costs.times_tiles, timings = False, self._timings(len(choice.program.activations))
+        self.costs.stop_timing_tiles()
+        timings = self._timings(len(choice.program.activations))
         capacity, has_budget = self.planning.capacity, self.planning.limit is not None
         return has_budget and self.tiler.tune(choice.tiling[0], timings, capacity)
 
@@ -294,8 +327,9 @@ class Driver:
         peak = plan.planned_peak
         if tiling:
             peak = self._op_runner.growths.begin(tiling[1], program.sync_point)
-        self.tracker.stats.expect(plain + self.persistent.pages_to_come, peak)
-        self.tracker.stats.counted_on_dropping |= program.drops_outputs
+        self.tracker.stats.expect(
+            plain + self.persistent.pages_to_come, peak, program.drops_outputs
+        )
         if planning.limit is None and self.tracker.is_open:
             self._open_tracker()  # the budget may have risen
         if self.tracker.is_open:
@@ -322,7 +356,7 @@ class Driver:
     def _has_tiles_to_share(self) -> bool:
         if not (self.sharing and self._shares):
             return False
-        self.tiler.finer_grain = self.sharing.grain_for(self.tape.pending())
+        self.tiler.refine(self.sharing.grain_for(self.tape.pending()))
         return self.tiler.has_work()
 
     def restore_calls(self) -> None:
@@ -458,21 +492,20 @@ class Driver:
         is_over = planning.limit is not None and stats.measured_peak > planning.limit
         if is_over and planning.repeatable:
             # Rounded, since the last bytes of a peak depend on the timing of other threads.
-            planning.caution += 1 << (stats.measured_peak - planning.budget + MiB).bit_length()
+            planning.leave_free(1 << (stats.measured_peak - planning.budget + MiB).bit_length())
         elif is_over and stats.tiles > 1 and not self.costs.correct_tiles():
-            self.tiler.shortfall += stats.measured_peak - planning.capacity
+            self.tiler.leave_free(stats.measured_peak - planning.capacity)
 
     @contextmanager
     def learning_from_refusals(self) -> Iterator[None]:
         """If the allocator's cap ends this work, the next step is planned with more room."""
-        allocator, planning = self.machine.allocator, self.planning
+        allocator = self.machine.allocator
         before = allocator.refusals()
         try:
             yield
         except OutOfMemoryError:
             if allocator.refusals() > max(before, self._refusals_learnt) and not self.costs.fail():
-                more = max(planning.caution, planning.budget // _FIRST_CAUTION)
-                planning.caution = min(planning.caution + more, planning.budget // _MOST_CAUTION)
+                self.planning.back_off()
             self._refusals_learnt = allocator.refusals()
             raise
 
@@ -484,7 +517,7 @@ class Driver:
     def stop(self) -> None:
         if self.executor:
             self.executor.stop()
-            self.tracker.stats.bytes_offloaded += self.executor.bytes_stored
+            self.tracker.stats.count(offloaded=self.executor.bytes_stored)
         if undo := self._undo:
             self._undo = None
             undo(bool(self.executor and self.executor.cursor))

@@ -29,7 +29,17 @@ class StepStats:
         """Notes that some of the step's results match plain PyTorch's no better than this."""
         self.exactness = least_exact(self.exactness, level)
 
-    def expect(self, plain_peak: int, planned_peak: int) -> None:
+    def count(self, offloaded: int = 0, recomputed: int = 0, tiles: int = 1) -> None:
+        self.bytes_offloaded += offloaded
+        self.ops_recomputed += recomputed
+        self.tiles = max(self.tiles, tiles)
+
+    def note_peaks(self, measured: int = 0, referenced: int = 0) -> None:
+        self.measured_peak = max(self.measured_peak, measured)
+        self.referenced_peak = max(self.referenced_peak, referenced)
+
+    def expect(self, plain_peak: int, planned_peak: int, drops_outputs: bool = False) -> None:
+        self.counted_on_dropping |= drops_outputs
         self.plain_peak = max(self.plain_peak, plain_peak)
         self.planned_peak = max(self.planned_peak, planned_peak)
 
@@ -98,12 +108,12 @@ class MemoryTracker:
     def close(self) -> None:
         if self.is_open:
             MemoryTracker._open = None
-            self.stats.measured_peak = max(self.stats.measured_peak, self._allocator.close())
+            self.stats.note_peaks(measured=self._allocator.close())
 
-    def end_step(self) -> StepStats:
+    def end_step(self, input_seconds: float) -> StepStats:
         self.close()
         stats, self.stats = self.stats, StepStats()
-        return stats
+        return replace(stats, input_seconds=input_seconds)
 
 
 def warn_of_excess(measured: int, budget: int) -> None:

@@ -43,7 +43,7 @@ class OpRunner:
 
     def run(self, kernel: Kernel) -> None:
         prediction = kernel.prediction
-        self._tracker.stats.ops_recomputed += kernel.done
+        self._tracker.stats.count(recomputed=kernel.done)
         if kernel.done or not self._costs.wants(prediction.key):
             kernel.run()
             return
@@ -71,13 +71,12 @@ class OpRunner:
         """Returns whether it did all of its work."""
         graph, values = tiling.plan.graph, tiled.program.activations
         op, stats = graph.ops[index], self._tracker.stats
-        stats.tiles = max(stats.tiles, op.tiles)
-        stats.ops_recomputed += op.replays
+        stats.count(recomputed=op.replays, tiles=op.tiles)
         stats.lower_exactness(tiled.exactness(loop.ops))
         edges = {b: self._source(values[b]) for b in op.reads if b in values}
         edges |= {b: self._target(tiling, b, values[b]) for b in op.writes}
         runner = self._run_tiles(tiled, tiling, loop, edges)
-        stats.bytes_offloaded += sum(_keep(values[b], edges[b]) for b in op.writes)
+        stats.count(offloaded=sum(_keep(values[b], edges[b]) for b in op.writes))
         return not runner.took_shortcuts
 
     def _run_tiles(

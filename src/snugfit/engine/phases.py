@@ -52,7 +52,8 @@ class Phases:
         self.saver = Saver(self._tape, fetch, self._discard_if_idle)
         self.backward = BackwardHooks(driver, self.saver, self._before_node, self.end_backward)
         self.eager = EagerCalls(driver, self.end_backward)
-        self._tape.guards.space = self._copies = CopySpace(driver, lambda: self.warm)
+        self._copies = CopySpace(driver, lambda: self.warm)
+        self._tape.guards.keep_copies_in(self._copies)
         self.warm: WarmStep | None = None
         self._standing_by: Recorder | None = None  # during a warm call
 
@@ -113,7 +114,7 @@ class Phases:
     def end_backward(self) -> None:
         if self.backward.active:  # it has a callback of its own
             return
-        self._driver.has_fitted = True
+        self._driver.note_fitted()
         self._driver.tracker.close()
         if self._driver.tracker.stats.planned_peak:
             self.steps.end(trained=True)

@@ -113,6 +113,9 @@ class CachedPlan:
         self._rest = max(self._rest, 0) - 1
         return self._rest < 0
 
+    def expect_for(self, call: CallKey | None) -> None:
+        self.call = call
+
     def note_speculation(self, has_held: bool) -> None:
         self._misses = 0 if has_held else self._misses + 1
         self._rest = min(2**self._misses // 2 - 1, _LONGEST_REST)
@@ -205,7 +208,8 @@ class PlanCache:
             is_same_size = signature.description.sizes == plan.description.sizes
             if plan.is_current(inputs.costs.measured, is_same_size):
                 self.refresh(plan)
-                plan.call = call if is_same_size else plan.call
+                if is_same_size:
+                    plan.expect_for(call)
                 return plan.choice and _rebound(plan, signature, inputs)
             del self._plans[plan]
         choice = choose(inputs)

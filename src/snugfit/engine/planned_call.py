@@ -90,14 +90,14 @@ class PlannedCall:
         given = list(filterfalse(is_source, (*args, *kwargs.values())))
         if len(steps.calls) >= archiving.PLANNED_TOGETHER and not self._must_run:
             archiving.archive_earlier_calls(driver, len(steps.calls), given)
-        tape.aliased = possibly_shared(self._model, given, tape.slots)
+        tape.note_aliases(possibly_shared(self._model, given, tape.slots))
         if not self._must_run:
             tape.drop_void_snapshots()
         rollback = Rollback(self._model, tape.device)
         self._scope.paging.on_adoption(rollback.note_data)
         if driver.machine.backend.shares_ram:
             steps.reserve_for_sources(sum(map(resident_bytes, (*args, *kwargs.values()))))
-        driver.unplanned = self._phases.eager.held + steps.for_sources
+        driver.reserve(self._phases.eager.held + steps.for_sources)
         if tape.is_paging:  # gradients that the user has dropped may still be in memory
             tape.prune()
         with Transaction(driver, *given, rollback=rollback) as transaction:
@@ -210,8 +210,7 @@ class PlannedCall:
         roots = results_with_graphs(result, self._tape)
         nodes = infer_backward(saver, roots, recorder.origins)
         del roots
-        stats = driver.tracker.stats
-        stats.referenced_peak = max(stats.referenced_peak, self._before + self._sites.most())
+        driver.tracker.stats.note_peaks(referenced=self._before + self._sites.most())
         branches = "the model branches on its data, and other data may need more"
         unseen = branches if self._has_branched else self._unseen
         expected = self._tape.expected()

@@ -26,6 +26,7 @@ HEAVY = 2 / 3  # of a capacity; with more persistent memory, paging is tried bef
 _AUTO_HEADROOM, _LEAST_HEADROOM = 0.1, 256 * MiB  # for the loss, the data and the libraries
 _EFFORT = 0.02  # of the time of the ops that are planned
 _MOST_EFFORT = 3.0  # seconds
+_FIRST_CAUTION, _MOST_CAUTION = 32, 4  # one part of the budget in so many
 _REMEMBERED_OPS = 20_000
 _NEAR, _TRIED, _ROOM_TO_GROW = 0.9, 2, 63 / 64
 
@@ -39,11 +40,12 @@ class Planning:
         methods: Collection[str],
         allocator: Allocator,
         repeatable: bool = False,
+        asked: int | None = None,
     ) -> None:
         self.limit, self.methods, self.repeatable = budget, methods, repeatable
         self.caution = 0  # bytes that plans leave free, since steps have gone over or failed
         self.overhead = 0  # bytes that the allocator cannot give to any plan
-        self.asked: int | None = None  # the budget, if the device had less than that free
+        self.asked = asked  # the budget, if the device had less than that free
         self.granted = 0  # bytes on top of the budget, for tensors that are the user's own
         self._margin_share, self._least_margin = allocator.margin_share, allocator.least_margin
         self._is_capped = allocator.can_refuse and budget is not None
@@ -95,6 +97,20 @@ class Planning:
         other = copy(self)
         other.limit = self.budget_for(capacity)
         return other
+
+    def note_overhead(self, nbytes: int) -> None:
+        self.overhead = nbytes
+
+    def grant(self, nbytes: int) -> None:
+        self.granted = nbytes
+
+    def leave_free(self, nbytes: int) -> None:
+        self.caution += nbytes
+
+    def back_off(self) -> None:
+        """Leaves twice as much free as before, since the allocator has refused an op."""
+        more = max(self.caution, self.budget // _FIRST_CAUTION)
+        self.caution = min(self.caution + more, self.budget // _MOST_CAUTION)
 
     def end_step(self) -> None:
         self._least, self._last_least = 0, self._least or self._last_least
@@ -182,16 +198,16 @@ def planning_for(options: Options, machine: Machine, already_taken: int) -> Plan
             BudgetWarning,
             stacklevel=1,
         )
-    planning = planning_within(budget, options, machine)
-    planning.asked = asked
-    return planning
+    return planning_within(budget, options, machine, asked)
 
 
-def planning_within(budget: Limit, options: Options, machine: Machine) -> Planning:
+def planning_within(
+    budget: Limit, options: Options, machine: Machine, asked: int | None = None
+) -> Planning:
     """Plans for a budget, whether or not the device has that much free."""
     limit = None if budget == "min" else budget
-    planning = Planning(limit, options.methods, machine.allocator, options.repeatable)
-    planning.overhead = machine.allocator.overhead()
+    planning = Planning(limit, options.methods, machine.allocator, options.repeatable, asked)
+    planning.note_overhead(machine.allocator.overhead())
     return planning
 
 

@@ -102,7 +102,7 @@ class Speculator:
             driver.evict_for_tiles()
         elif plan.places and len(tape.pending()) == len(tape.kernels):
             most = max(driver.planning.capacity // _REARRANGED, _BYTES_FOR_AN_OP * len(plan.marks))
-            driver.tracker.stats.bytes_offloaded += driver.page_store.arrange(plan.places, most)
+            driver.tracker.stats.count(offloaded=driver.page_store.arrange(plan.places, most))
 
     def _undo(self, speculation: Speculation, before: StepStats, has_run: bool) -> None:
         self._running = None

@@ -22,6 +22,13 @@ class Steps:
         self.is_released = False
         self._refusals, self._lacked_workspace = 0, False  # the count is from before this step
 
+    def profile(self, profiler: Profiler | None) -> None:
+        self.profiler = profiler
+
+    def carry_over(self, report: Report | None) -> None:
+        """Takes the last report from the device that the model was on."""
+        self.report = report
+
     def release(self) -> None:
         """Drops the traces, and has the machine closed whenever a step ends from now on."""
         self.is_released = True
@@ -51,7 +58,7 @@ class Steps:
     def end(self, trained: bool = False) -> None:
         planning, calls = self._driver.planning, self.calls
         self._driver.learn_from_excess()
-        self._driver.steps += 1
+        self._driver.count_step()
         self._note_other_algorithms()
         log = self._driver.log
         budget, stats = self._close()
@@ -102,15 +109,7 @@ class Steps:
         finally:
             self.is_ending = False
         self.calls, self.for_sources = [], 0
-        if driver.log:
-            driver.log.close()
-            driver.log = None
-        driver.costs.end_step()
-        driver.planning.end_step()
-        driver.progress.stop()
-        stats = driver.tracker.end_step()
-        stats.input_seconds = sum(tape.waits)
-        tape.waits.clear()
+        stats = driver.end_step()
         self._refusals = driver.machine.allocator.refusals()
         if self.is_released:
             for wrapper in () if tape.saves else list(driver.wrappers):

@@ -77,7 +77,7 @@ class Tiler:
         self._whole = ALL_LOWERED  # of the plans that the tape has been through
         self._is_fastest = PerTiling[bool]()
         self.tuned: Timings | None = None
-        self.finer_grain: int | None = None  # ranks share even a small sample
+        self.finer_grain: int | None = None
         self.shortfall = 0  # by this much, steps have gone over for no reason that a tile showed
 
     @property
@@ -89,6 +89,13 @@ class Tiler:
         """All that it has learnt, and that a choice of tiles depends on."""
         whole = self._whole if self._tape.has_loops else None
         return bool(self.tuned), self.shortfall, self._predicted, self.grain, whole
+
+    def refine(self, grain: int) -> None:
+        """Cuts tensors down to this size, since ranks share even a small sample."""
+        self.finer_grain = grain
+
+    def leave_free(self, nbytes: int) -> None:
+        self.shortfall += nbytes
 
     def has_work(self) -> bool:
         """Returns whether any waiting kernel can be tiled."""

@@ -1,11 +1,12 @@
 """Work that is recorded on a tape, and taken back unless it is committed."""
 
+import traceback
 from typing import Any, Self
 
 from snugfit._torch import settings
 from snugfit.capture.rollback import Rollback
 from snugfit.engine.driver import Driver
-from snugfit.errors import SourceError
+from snugfit.errors import SourceError, SpillError
 
 
 class Transaction:
@@ -41,3 +42,8 @@ class Transaction:
                 self._driver.tape.undo_call(self._ends_step and isinstance(error, SourceError))
             if self._rollback:
                 self._rollback.restore()
+        # Its frames would keep the failed step's room in the tier that is short of it.
+        error = error if isinstance(error, SpillError) else None
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__cause__

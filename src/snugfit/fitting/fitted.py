@@ -57,7 +57,8 @@ class Fitting:
             if self.current:
                 self.current.release()
             self.current = Session(self.roots, self._optimizer, device, self.options)
-            self.current.steps.profiler, self.current.steps.report = self.profiler, report
+            self.current.steps.profile(self.profiler)
+            self.current.steps.carry_over(report)
         return self.current
 
     def move_to(self, device: torch.device | None) -> None:
@@ -78,7 +79,8 @@ class Fitting:
             _refuse_if_too_large(self.model, device)
 
     def profile(self, profiler: Profiler) -> None:
-        self.profiler = self.session().steps.profiler = profiler
+        self.profiler = profiler
+        self.session().steps.profile(profiler)
 
     def install(self) -> None:
         for part in self.model.modules():

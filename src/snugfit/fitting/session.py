@@ -28,7 +28,6 @@ from snugfit.engine.options import Options, refuse_meta
 from snugfit.engine.phases import Phases, StepPhase
 from snugfit.engine.planned_call import PlannedCall, Scope
 from snugfit.engine.planning import planning_for
-from snugfit.engine.profiler import StepLog
 from snugfit.engine.recorded_backward import recorded_pass
 from snugfit.engine.step_cache import Fit
 from snugfit.errors import BudgetError, UnsupportedError
@@ -62,7 +61,7 @@ class Session:
         )
         self.pager = Pager(driver, footprint, self._policy, self._on_pages, self.idle)
         self.updates = Updates(driver, phases.saver, self.pager, self._updating)
-        driver.start_paging = self.pager.start
+        driver.page_with(self.pager.start)
         self._call_guards, self._coordinator = CallGuards(), RankCoordinator(footprint, driver)
         self._scope = Scope(driver, footprint, phases, self.pager, self, self._coordinator.agree)
 
@@ -87,8 +86,8 @@ class Session:
 
     def _call(self, root: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
         driver, model, signature = self._driver, ModelState(self._footprint.roots), None
-        if self.steps.profiler and self.steps.profiler.begin_call() and not driver.log:
-            driver.log = StepLog(driver.machine)
+        if self.steps.profiler and self.steps.profiler.begin_call():
+            driver.start_log()
         if any(map(is_source, (*args, *kwargs.values()))):
             function = partial(self._with_sources, function)
         elif not (driver.planning.limit is None or driver.sharing):

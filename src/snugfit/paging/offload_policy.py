@@ -1,11 +1,13 @@
 """Decides whether a model has to be paged, whether it can be, and how much disk that takes."""
 
 from collections import Counter
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import storage_of
 from snugfit.capture import paged
 from snugfit.capture.tape import Tape
@@ -55,6 +57,9 @@ class OffloadPolicy:
         self._footprint, self._tape, self._machine = footprint, tape, machine
         self._planning, self._disk_budget, self.is_dry = planning, disk_budget, is_dry
         self.is_moving = False  # weights on another device are on their way to this one
+
+    def moving(self, is_moving: bool) -> AbstractContextManager[None]:
+        return temporarily(self, "is_moving", is_moving)
 
     def is_pageable(self, tensor: Tensor) -> bool:
         if not is_large(tensor):

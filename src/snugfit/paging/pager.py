@@ -31,12 +31,8 @@ class Pager:
 
     def begin(self, is_moving: bool) -> None:
         """Reviews the paging when the model is fitted, or is being moved to this device."""
-        self._policy.is_moving = is_moving
-        try:
-            with self.pages.idle():
-                self.review(trains=False)
-        finally:
-            self._policy.is_moving = False
+        with self._policy.moving(is_moving), self.pages.idle():
+            self.review(trains=False)
 
     def before_call(self, trains: bool, kind: Hashable | None) -> None:
         """Reviews the paging, unless that was last done for a call of the same `kind`."""
@@ -59,7 +55,8 @@ class Pager:
             self.stop()
             return
         policy.secure_disk(trains)
-        self._tape.is_paging, self._was_needed = True, is_needed
+        self._tape.set_paging(True)
+        self._was_needed = is_needed
         self.registration.adopt_all()
 
     def start(self, only_if_heavy: bool) -> bool:
@@ -70,14 +67,15 @@ class Pager:
             self._policy.secure_disk(trains=bool(self._tape.derivatives()))
         except SpillError:
             return False
-        self._tape.is_paging = self._was_needed = True
+        self._tape.set_paging(True)
+        self._was_needed = True
         self.registration.adopt_all()
         if self._driver.tracker.is_open:  # its allocator may not have seen that memory go
             self._driver.open_tracker()
         return True
 
     def on_adoption(self, callback: Callable[[], None]) -> None:
-        self.registration.on_adoption = callback
+        self.registration.report_adoptions_to(callback)
 
     def claim_all(self) -> None:
         self.registration.claim_all()
@@ -99,5 +97,6 @@ class Pager:
             self.pages.materialize(slot)
         for key in bytes_by_storage(self._footprint.standing(), self._tape.device):
             aliases.unpaged.remove(key)
-        self._tape.is_paging = self._was_needed = False
+        self._tape.set_paging(False)
+        self._was_needed = False
         unwrap_broadcast(self.pages)

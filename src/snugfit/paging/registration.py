@@ -41,6 +41,9 @@ class Registration:
         self.on_adoption: Callable[[], None] = lambda: None
         self._unexamined = 0
 
+    def report_adoptions_to(self, callback: Callable[[], None]) -> None:
+        self.on_adoption = callback
+
     def adopt_all(self) -> None:
         """Pages each large weight, gradient and state tensor that is not yet this owner's page."""
         groups: Groups = defaultdict(list)
@@ -115,7 +118,7 @@ class Registration:
         self, tensors: Sequence[Tensor], nbytes: int, copy: Copy | None, site: Site
     ) -> Slot:
         """Makes `tensors` views of one page, whose bytes are in the file copy `copy`, if any."""
-        self._tape.is_paging = True
+        self._tape.set_paging(True)
         if slot := self._tape.page_of(tensors[0]):
             adoption.refill(slot)
             torch.autograd.graph.increment_version(tensors)
@@ -230,11 +233,11 @@ class Registration:
         self._driver.page_store.write(page, parts)
         value = self.page_from(tensors, nbytes, None, site).value
         value.storage, value.copy = page.storage, page.copy
-        self._driver.tracker.stats.bytes_offloaded += nbytes * bool(page.copy)
+        self._driver.tracker.stats.count(offloaded=nbytes * bool(page.copy))
 
     def _evict(self, slot: Slot, source: UntypedStorage) -> None:
         written = self._driver.page_store.evict(pages=[slot.value])
-        self._driver.tracker.stats.bytes_offloaded += written
+        self._driver.tracker.stats.count(offloaded=written)
         system.let_go(source)
 
 

@@ -105,10 +105,10 @@ class Updates:
         driver, tape, state = self._driver, self._tape, optimizer.state if optimizer else {}
         if optimizer:
             self._pager.review(trains=True)
-        held, had_state = dict(tape.held), {weight for weight in state if state[weight]}
+        had_state = {weight for weight in state if state[weight]}
         self._has_written = self._has_failed = False
         try:
-            with Transaction(driver) as transaction:
+            with tape.holding_no_more(), Transaction(driver) as transaction:
                 yield
                 driver.stop()
                 transaction.commit()
@@ -119,7 +119,7 @@ class Updates:
                 del state[weight]  # it may never have been computed
             raise
         finally:
-            tape.held, driver.planning.granted = held, 0
+            driver.planning.grant(0)
 
     def _flush(self, optimizer: str | None, sync_point: SyncPoint) -> None:
         try:
@@ -136,7 +136,8 @@ class Updates:
             kernel.replayable = False  # what it starts from is about to change
             for change in (change for change in kernel.changes if change.snapshot):
                 change.snapshot, change.old.gone = False, True
-        tape.kernels[len(tape.kernels) - len(pending) :] = lists.in_chains(pending)
+        done = tape.kernels[: len(tape.kernels) - len(pending)]
+        tape.replace_kernels(done + lists.in_chains(pending))
         tape.prune()
         inputs = {v for kernel in pending for v in kernel.reads if v.kind is Kind.INPUT}
         driver.open_tracker()
@@ -157,7 +158,7 @@ class Updates:
         if not optimizer:
             self._pager.registration.adopt_all()  # the user may have made some real meanwhile
             theirs = inputs.union(slot.value for slot in sync_point.materialize if not slot.is_page)
-            driver.planning.granted = sum(value.nbytes for value in theirs)
+            driver.planning.grant(sum(value.nbytes for value in theirs))
             driver.open_tracker()
         if driver.start(request, PlanMode.WHOLE) or driver.start(request, PlanMode.TILED):
             return

@@ -96,7 +96,7 @@ class TracePlanner:
         driver = self._driver
         uncopied = [page for page in pages_of(driver.tape).values() if not page.copy]
         with settings.bare():
-            driver.tracker.stats.bytes_offloaded += driver.page_store.evict(pages=uncopied)
+            driver.tracker.stats.count(offloaded=driver.page_store.evict(pages=uncopied))
         tiers = tiers_of_pages(driver.tape)
         if not tiers or tiers.keys() != {page.key for page in recording.pages}:
             return recording, None

@@ -79,10 +79,9 @@ class WarmStep:
             self.make_room,
             _allocate_all,
         )
-        driver.tracker.stats.expect(
-            trace.plain_peak + driver.persistent.pages_to_come, plan.planned_peak
-        )
-        driver.tracker.stats.counted_on_dropping |= trace.recording.saved_outputs is not None
+        plain = trace.plain_peak + driver.persistent.pages_to_come
+        drops_outputs = trace.recording.saved_outputs is not None
+        driver.tracker.stats.expect(plain, plan.planned_peak, drops_outputs)
         allocator.expect(plan.planned_peak, capped=True)
         if allocator.can_refuse:
             kernels: Any = [_Run(op.kernel.prediction) for op in trace.recording.ops if op.kernel]
@@ -212,9 +211,7 @@ class WarmStep:
         for buffer in self.trace.moved_pages:
             if (data := self.native.take(buffer)) is not None:
                 self.cells[buffer].storage = storage_of(data)
-        stats = self._driver.tracker.stats
-        stats.ops_recomputed += self.native.replays
-        stats.bytes_offloaded += self.executor.bytes_stored
+        self._driver.tracker.stats.count(self.executor.bytes_stored, self.native.replays)
 
     def close(self) -> None:
         self.native.close()
