@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import snugfit
+from snugfit.cost import Device
 from snugfit.engine import tiler
+from snugfit.graph import Phase
 from snugfit.graph.loops import Loop
 from snugfit.planner.tiling import may_beat, search, tile_within
 from snugfit.planner.tiling.tile_costs import TileCosts
@@ -50,6 +52,32 @@ def test_a_device_that_waits_for_its_host_gets_fewer_tiles(problem, monkeypatch)
     first, chosen = (tile_within(flow, budget, fast, grain, effort) for effort in (0, 1e-9))
     assert calls(chosen) < calls(first)
     assert chosen.plan.seconds < first.plan.seconds
+
+
+def test_a_forward_loop_uses_the_room_of_gradients_that_are_still_to_come():
+    with torch.device("meta"):
+        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2048), nn.Linear(2048, 8192)]
+        model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), *head)
+    stop = mock.patch.object(tiler, "tile_within", side_effect=KeyboardInterrupt)
+    with stop as called, suppress(KeyboardInterrupt):
+        snugfit.plan(model, "2x3x1024x1024", budget="200MiB", device="t4", host_budget="1TiB")
+    flow, _, device, grain = called.call_args.args[:4]
+    weights, spare = sum(p.nbytes for p in model.parameters()), 12 * 2**20
+    budget = 2 * weights + 2 * 3 * 1024 * 1024 * 4 + spare
+    plan = tile_within(flow, budget, replace(device, asynchronous=False), grain).plan
+    assert plan.planned_peak <= budget
+    assert max(op.workspace for op in plan.graph.ops if op.phase is Phase.FORWARD) > spare
+
+
+def test_a_cpu_gets_fewer_tiles_where_the_simulator_sees_little_difference(problem, monkeypatch):
+    (flow, _, device, grain), budget = problem, 180 * 2**20
+    tiers = tuple(replace(tier, write_rate=1e10, read_rate=1e10) for tier in device.tiers)
+    cpu = Device(1e11, 1e10, device.launch, tiers)
+    chosen = tile_within(flow, budget, cpu, grain)
+    monkeypatch.setattr(search, "_CALL_ON_CPU", 0)
+    fastest = tile_within(flow, budget, cpu, grain)
+    assert calls(chosen) < calls(fastest)
+    assert chosen.plan.seconds < 1.1 * fastest.plan.seconds
 
 
 def test_no_tile_of_a_regular_loop_is_larger_than_its_first(problem):

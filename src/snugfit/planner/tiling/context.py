@@ -24,6 +24,8 @@ class TilingContext:
         self.writer = {
             b: index for index, op in enumerate(graph.ops) for b in op.writes if b not in present
         }
+        returned = (b for op in graph.ops if op.phase is Phase.RETURN for b in op.reads)
+        self.returned = {b for b in returned if graph.buffers[b].kind.movable}
         self.is_paging = any(buffer.kind is Kind.PAGED for buffer in graph.buffers)
         self.loaded_whole = {buffer for buffer, _ in graph.stored if self.is_paging}
         self.order = self._needed_ops()

@@ -30,6 +30,10 @@ class LoopFusion:
         }
         self._stage_of = {op: at for at, stage in enumerate(self._stages) for op in stage}
         self._held = self._held_for_later_stages(context.is_large)
+        made = (context.returned.intersection(context.ops[op].writes) for op in self._line[::-1])
+        sizes = (sum(context.size[b] for b in some if b in context.writer) for some in made)
+        # By position: the bytes of the results, such as gradients, that are made from there on.
+        self._to_come = [*accumulate(sizes, initial=0)][::-1]
 
     @property
     def work(self) -> int:
@@ -45,10 +49,13 @@ class LoopFusion:
         """The room that the tiers need at least, if all that can be streamed is."""
         return max(self._held_for_later_stages(self._context.is_streamable), default=0)
 
-    def loops(self, free: int, share: float, storable: int) -> Iterator[Loop | int]:
+    def loops(
+        self, free: int, share: float, storable: int, borrows: bool = False
+    ) -> Iterator[Loop | int]:
         """Yields loops, and ops that run whole. A loop gets a `share` of the memory that is
-        `free`, or with no share, a modest room."""
-        self._free, self._share, self._storable = free, share, storable
+        `free`, or with no share, a modest room. If it `borrows`, the memory of results that are
+        made after it counts as free."""
+        self._free, self._share, self._storable, self._borrows = free, share, storable, borrows
         start = 0
         for stage in self._stages:
             if self._context.flow.access[stage[0]]:
@@ -93,7 +100,8 @@ class LoopFusion:
         if not stored:
             return None
         ops = frozenset().union(*(self.subgraphs[op].ops for op in roots))
-        free, least = self._free, (_LEAST_ROOM if self._share else _MODEST_ROOM) * context.grain
+        free = self._free + self._to_come[stop] * self._borrows
+        least = (_LEAST_ROOM if self._share else _MODEST_ROOM) * context.grain
         if context.tiers and not context.prefers_memory:
             return self._grids.fit(ops, stored, max(int(free * self._share), least))
         sources = frozenset().union(*(self.subgraphs[op].sources for op in roots))

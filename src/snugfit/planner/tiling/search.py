@@ -25,8 +25,11 @@ _BYTE_PRICES = 0.5, 1, 2, 4, 8, 16, 64, 256, 1e9
 # For tensors in memory: the passes over one that holding it is worth, the largest that is held,
 # and a loop's workspace. The last two are shares of the free memory.
 _IN_MEMORY = (2, inf, 0.25), (4, 0.5, 0.08), (8, 0.5, 0.12), (2, 0.2, 0.25)
-# For streamed tensors: a loop's share of the free memory, and the same where a host issues tiles.
-_SHARES, _SHARES_WHEN_ISSUED = (0.4, 0.2, 0.7), (0.4, 0.8, 0.2)
+# For streamed tensors: a loop's share of the free memory, and the same with no tier.
+_SHARES, _SHARES_WITH_NO_TIER = (0.4, 0.8, 0.2), (0.9, 0.5)
+# What it is worth to save a tile's call on a CPU, in seconds. The simulator does not see that each
+# call repacks its weights and wakes its threads, and its fixed speeds are on the slow side.
+_CALL_ON_CPU = 5e-4
 _SECONDS_PER_CALL = 4e-5  # effort is counted, not timed, so that planning is deterministic
 _ROOMY = 1.05  # a leaner plan is worth looking for only if the tiers are nearly full
 _PRECISION = 32  # with full tiers, the least budget is found to one part in this many
@@ -131,11 +134,14 @@ class _Search:
         stored = (buffers[buffer] for buffer, tier in flow.graph.stored if tier in names)
         self.outside -= sum(buffer.nbytes for buffer in stored if buffer.kind is Kind.PAGED)
         self._to_beat, self._price = to_beat, inf
+        self._call_price = 0.0 if device.asynchronous else _CALL_ON_CPU
         self._fused: dict[tuple[RecomputePolicy, int], frozenset[int]] = {}
         self._fusion_of: dict[frozenset[int], LoopFusion] = {}
         made = sum(context.size[b] for b in context.writer if context.is_large(b))
         self._unit = sum(context.seconds) / max(1, made)  # the seconds to make an average byte
-        self.fixed = _fixed_bytes(flow.graph)
+        lasting = (b for b in flow.graph.resident if not buffers[b].kind.movable)
+        # What no tiling shrinks: weights, inputs, state and outputs.
+        self.fixed = sum(buffers[b].nbytes for b in (*lasting, *context.returned))
         self.best: Tiling | None = None
 
     @property
@@ -150,18 +156,28 @@ class _Search:
         storable = max([free // 2, *(tier.capacity for tier in context.tiers)])
         fusions = self._fusions(storable, self.outside + int(0.8 * free))
         is_issued = context.device.asynchronous and context.tiers
-        shares = _SHARES_WHEN_ISSUED if is_issued else _SHARES if context.tiers else (0.9, 0.5)
+        shares = _SHARES if context.tiers else _SHARES_WITH_NO_TIER
         for tried, fusion in enumerate(fusions, 1):
             is_settled = False  # it has a plan, or is too slow to need one
             for share in shares:
-                items, before = self._unless_slower(fusion.loops(free, share, storable)), self.best
-                is_settled |= items is None or self._try_streamed(items, fusion, budget)
+                before = self.best
+                is_settled |= self._try_share(fusion, budget, share, storable)
                 if is_issued and effort and share == shares[0] and self.best is not before:
                     continue  # however short the step, fewer tiles may save the host much time
                 if self.spent > (effort if self.best or is_settled else _PATIENCE):
                     return
             if (is_settled or tried >= _ROOMY_TRIES) and fusion.most_held * _ROOMY < self.outside:
                 return
+
+    def _try_share(self, fusion: LoopFusion, budget: int, share: float, storable: int) -> bool:
+        """Returns whether loops with this share have a plan, or are too slow to need one."""
+        failed = None
+        for borrows in True, False:
+            items = self._unless_slower(fusion.loops(budget - self.fixed, share, storable, borrows))
+            if items is None or (items != failed and self._try_streamed(items, fusion, budget)):
+                return True
+            failed = items
+        return False
 
     def _try_streamed(self, items: list[Loop | int], fusion: LoopFusion, budget: int) -> bool:
         """Returns whether these loops have a plan, or are too slow to need one."""
@@ -225,7 +241,9 @@ class _Search:
         return sum(map(self._context.device.seconds, graph.ops)) > min(self._to_beat, self._price)
 
     def _offer(self, plan: Plan, items: list[Loop | int]) -> None:
-        if (price := self._price_of(plan)) < self._price and plan.seconds < self._to_beat:
+        calls = sum(len(item.ops) * item.tiles for item in items if isinstance(item, Loop))
+        price = self._price_of(plan) + self._call_price * calls
+        if price < self._price and plan.seconds < self._to_beat:
             self.best, self._price = self._tiling(plan, items), price
 
     def _price_of(self, plan: Plan) -> float:
@@ -310,14 +328,3 @@ class _Search:
         if (recomputed := self._fused[policy, storable]) not in self._fusion_of:
             self._fusion_of[recomputed] = LoopFusion(self._context, self._grids, recomputed)
         return self._fusion_of[recomputed]
-
-
-def _fixed_bytes(graph: Graph) -> int:
-    """Returns the bytes that no tiling shrinks: weights, inputs, state and outputs."""
-    lasting = sum(
-        graph.buffers[b].nbytes for b in graph.resident if not graph.buffers[b].kind.movable
-    )
-    returned = (b for op in graph.ops if op.phase is Phase.RETURN for b in op.reads)
-    return lasting + sum(
-        graph.buffers[b].nbytes for b in {*returned} if graph.buffers[b].kind.movable
-    )
