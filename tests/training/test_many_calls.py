@@ -8,7 +8,7 @@ from devices import room_of
 from pages import heavy, same_when_paged
 from tiles import close_when_tiled
 from torch import nn
-from twins import WAYS, assert_saved_memory, batch, same_when_fitted, stack, state_of
+from twins import WAYS, Net, assert_saved_memory, batch, same_when_fitted, stack, state_of
 
 import snugfit
 from snugfit.capture.tape import Tape
@@ -88,3 +88,27 @@ def test_only_its_slice_of_an_input_counts_while_a_graph_is_kept():
     loss.backward()
     assert snugfit.report(model).measured_peak <= snugfit.report(model).budget
     snugfit.release(model)
+
+
+def test_rows_of_two_staging_buffers_are_not_taken_to_have_changed():
+    def program(fit):
+        model, loss = fit(Net(lambda net, x: net.layers(x * 2).mean(), layers=stack())), 0
+        buffers = [torch.zeros(4, 2048, 32) for _ in range(2)]
+        for call in range(8):
+            loss = loss + model(buffers[call % 2][call // 2].copy_(batch()))
+        loss.backward()
+        return state_of(model)
+
+    assert_saved_memory(same_when_fitted(program, room_of("10MiB"), **WAYS["recompute"]))
+
+
+def test_a_large_table_changes_between_archived_calls():
+    def program(fit):
+        model, loss = fit(nn.Sequential(nn.Embedding(20000, 64), stack(width=64))), 0
+        for call in range(7):
+            loss = loss + model(torch.randint(20000, (4096,))).mean()
+            model[0].weight.detach().mul_(0.9 if call == 4 else 1)
+        loss.backward()
+        return state_of(model)
+
+    assert_saved_memory(same_when_fitted(program, room_of("48MiB"), **WAYS["both"]))

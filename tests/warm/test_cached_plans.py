@@ -3,12 +3,14 @@
 from contextlib import contextmanager, suppress
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from devices import room_of
 from other_paths import MIDDLES, build, finish, same
 from pages import BUDGET, UNTILED, heavy, loss_of, same_when_paged
-from tiles import close_when_tiled
+from tiles import close_when_fitted, close_when_tiled
 from torch import nn
 from traces import watched_traces, without_compiler
 from twins import Net, batch, same_when_fitted, stack, state_of, train
@@ -128,3 +130,90 @@ def test_a_call_that_takes_another_path_takes_back_what_has_run(middle):
     assert traces.speculations["confirmed"]
     assert traces.speculations["squashed"]
     assert report.measured_peak <= report.budget
+
+
+def reseeding(net, x):
+    hidden = x * F.dropout(net.scale).detach().sum().item()
+    torch.manual_seed(net.step[0])
+    return F.dropout(hidden)
+
+
+def naming_the_default_generator(net, x):
+    noise = F.dropout(x)
+    return noise + torch.randn(x.shape, generator=torch.default_generator, device="cpu").to(x)
+
+
+@pytest.mark.parametrize("first", [reseeding, naming_the_default_generator])
+def test_the_random_state_is_taken_back_to_where_the_call_had_it(first):
+    def forward(net, x):
+        hidden = net.layers(first(net, x))
+        return hidden.tanh() if net.step[0] == 6 else hidden.sin()
+
+    def run(fit):
+        model = fit(
+            Net(forward, layers=stack(depth=8), scale=nn.Parameter(torch.ones(32)), step=[0])
+        )
+        return [train(model, batch()) for model.step[0] in range(7)]
+
+    with watched_traces() as traces:
+        same_when_fitted(run, room_of("4MiB"), **UNTILED)
+    assert traces.speculations["squashed"]
+
+
+@pytest.mark.cpu_only("numpy shares only the host's memory")
+def test_a_loop_does_not_read_an_array_while_that_has_other_values():
+    def run(fit):
+        array = np.ones((8192, 64), "f")
+
+        def forward(net, x, shared):
+            hidden = (x * net.scale).view(8192, 1, 8, 1) + shared.view(8192, 1, 1, 64)
+            array[:] *= 2
+            loss = (hidden.tanh().mean() * net.scale).sum().sin()
+            array[:] /= 2
+            return loss
+
+        model, shared = (
+            fit(Net(forward, scale=nn.Parameter(torch.ones(8)))),
+            torch.from_numpy(array),
+        )
+        return [train(model, torch.randn(8192, 8), shared) for _ in range(7)]
+
+    assert close_when_fitted(run, "14MiB", tolerance=1e-4).tiles > 1
+
+
+@torch.library.custom_op("snugfit_tests::mean_of_copies", mutates_args=())
+def mean_of_copies(x: torch.Tensor, count: int) -> torch.Tensor:
+    return x.expand(count, *x.shape).clone().mean(0)
+
+
+mean_of_copies.register_fake(lambda x, count: torch.empty_like(x))
+
+
+@pytest.mark.cpu_only("a GPU's allocator would refuse the first such op")
+@pytest.mark.filterwarnings("ignore::snugfit.BudgetWarning")
+def test_a_plan_is_not_reused_for_an_op_that_was_seen_to_need_more():
+    def forward(net, x):
+        return ((hidden := net.layers(x)) * mean_of_copies(hidden.detach(), net.count[0])).mean()
+
+    model = snugfit.fit(
+        Net(forward, layers=stack(depth=8, width=64), count=[1]), "14MiB", **UNTILED
+    )
+    for model.count[0] in [1] * 4 + [6, 1] * 3 + [6]:
+        model(batch(4096, 64)).backward()
+    assert snugfit.report(model).measured_peak <= snugfit.report(model).budget
+    snugfit.release(model)
+
+
+def test_a_shape_that_cannot_be_tiled_does_not_get_another_refused():
+    def forward(net, x):
+        return (x * x.t() * net.scale).view(net.shape[0]).softmax(1).square().mean()
+
+    model = snugfit.fit(
+        Net(forward, scale=nn.Parameter(torch.ones(())), shape=[(1, -1)]), room_of("10MiB")
+    )
+    with pytest.raises(snugfit.BudgetError):
+        model(torch.randn(2048, 1))
+    model.shape[0] = 2048, -1
+    model(torch.randn(2048, 1)).backward()
+    assert snugfit.report(model).tiles > 1
+    snugfit.release(model)

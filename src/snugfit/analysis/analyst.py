@@ -46,7 +46,7 @@ class Analyst:
         with (
             replicas.counting_ids() if replicas else nullcontext(),
             self._recorded(job, planning) as recording,
-            system.without_collections(),
+            system.fewer_collections(),
         ):
             return self._analysis(job, recording, replicas)
 

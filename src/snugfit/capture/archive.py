@@ -11,6 +11,7 @@ from snugfit.capture.guards import Guard, Key
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.undo_log import Entries
 from snugfit.capture.values import Slot, Value
+from snugfit.graph import Kind
 
 _Held = TypeVar("_Held")
 
@@ -41,6 +42,8 @@ class Archive(Generic[_Held]):
         self.keys: set[int] = set()  # of those externals
         self.guards: dict[Key, Guard] = {}  # the latest of each region
         self._copies: set[Value] = set()
+        self._weights: set[Guard] = set()
+        self._lent: list[Guard] = []
         self.nbytes = self.movable = self.seeds = self.copied = self.ops = 0
         self.stored: Counter[str] = Counter()
 
@@ -55,6 +58,8 @@ class Archive(Generic[_Held]):
         self.read |= read
         self.keys.update(value.key for value in read)
         self.guards.update(((guard.value, guard.region), guard) for guard in calls.guards)
+        needed = (guard for guard in calls.guards if guard.value in calls.sources)
+        self._weights.update(guard for guard in needed if guard.value.kind is Kind.WEIGHT)
         for copy in {guard.copy for guard in calls.guards if guard.copy} - self._copies:
             self._copies.add(copy)
             if copy.copy:
@@ -62,6 +67,18 @@ class Archive(Generic[_Held]):
             else:
                 self.copied += copy.nbytes
                 self.nbytes += copy.nbytes
+
+    def uncopied_weights(self) -> list[Guard]:
+        """Returns the guards of weights that dropped tensors would be recomputed from."""
+        return [guard for guard in self._weights if guard.applies and not guard.copy]
+
+    def lend(self, guards: list[Guard]) -> None:
+        """Notes the guards that have a copy only until the user's code gives control back."""
+        self._lent = guards
+
+    def take_lent(self) -> list[Guard]:
+        lent, self._lent = self._lent, []
+        return lent
 
     def add_external(self, key: int, slot: Slot | None, held: _Held | None, nbytes: int) -> None:
         self._externals[key] = slot, held, nbytes

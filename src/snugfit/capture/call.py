@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit import system
 from snugfit._torch import profiling
 from snugfit._torch.dispatch import no_autocast, no_torch_function
 from snugfit.capture.backward_inference import BackwardInference, Node, Origins
@@ -80,6 +81,7 @@ def infer_backward(
     """Returns the autograd nodes of a call, with what each will need and make."""
     tape = saver.tape
     with (
+        system.fewer_collections(),
         saver.while_recording(infers=True),
         no_torch_function(),
         no_autocast(),

@@ -295,7 +295,8 @@ class Guards:
     ) -> list[Guard]:
         """Returns guards for kernels that leave the tape, and stay armed until those come back.
 
-        `earlier` ones are shared if they still hold. Copies take no more than `room`.
+        `earlier` ones are shared if they still hold. Copies take no more than `room`, except for
+        those of `unsaved` tensors that no tier has taken.
         """
         shared, self._guards = {key for key, it in self._guards.items() if it.is_shared}, {}
         with settings.bare():
@@ -311,8 +312,22 @@ class Guards:
         guards, self._guards = list(self._guards.values()), {}
         self._room = min(room, self.space.room()) if self.space else 0
         self._copy_all([it for it in guards if it.value in needed], unsaved)
+        self._room = None
+        for guard in guards:
+            if guard.value in needed and guard.value in unsaved:  # the user is free to change it
+                self._copy(guard)
         self._room, self._unchecked = None, []
         return guards
+
+    def copy_for_now(self, guards: list[Guard]) -> list[Guard]:
+        """Copies what guards that were handed over watch, in a pause. Returns those with copies."""
+        changed = changed_among(guards)
+        guards = [guard for guard in guards if guard not in changed]
+        for guard in sorted(guards, key=lambda guard: guard.region.nbytes):
+            own = self._guards.get((guard.value, guard.region))
+            guard.copy = own and own.copy
+            self._copy(guard)
+        return [guard for guard in guards if guard.copy]
 
     def take_back(self, groups: list[tuple[list[Guard], list[Kernel]]]) -> None:
         """Takes over from `hand_over`, for these kernels, before they are on the tape again."""

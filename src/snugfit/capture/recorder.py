@@ -5,7 +5,7 @@ usual graph over them. When the code needs real data, the recorder asks its owne
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from snugfit import system
 from snugfit._torch import autograd, profiling, settings
 from snugfit._torch.dispatch import OpOverload, no_autocast, no_torch_function
 from snugfit._torch.modes import ThreadMode
@@ -113,6 +114,7 @@ class Recorder(ThreadMode):
             # A backward pass in here must not move to autograd's threads, which have no barriers.
             with (
                 torch.autograd.set_multithreading_enabled(False),
+                nullcontext() if self.began_warm else system.fewer_collections(),
                 profiling.hidden(),
                 barriers.guarded(self),
                 self,
@@ -151,7 +153,7 @@ class Recorder(ThreadMode):
             return self._run_to(sync_point)
         self._tape.guards.before_running(thoroughly=False)
         self._tape.reclaim()
-        with profiling.shown():
+        with profiling.shown(), system.usual_collections():
             self._run_to(sync_point)
         return self._tape.copy_sources()
 

@@ -312,13 +312,14 @@ class Tape:
 
     def pause(self, with_stand_ins: bool) -> None:
         """Call this when the user gets control, who may then change any tensor in any way."""
-        if self._is_paused or not self.kernels:
+        if self._is_paused or not (self.kernels or self.archive):
             return
         slots = recipes.awaiting_backward(self.derivatives())
         slots += self.visible() if with_stand_ins else ()
         self._is_paused, self._sources = True, recipes.sources(self.kernels, slots)
         current = {slot.value for slot in self.slots.values() if slot.value.external}
         self.guards.pause(current, self._sources, self.unsaved())
+        self.archive.lend(self.guards.copy_for_now(self.archive.uncopied_weights()))
 
     def resume(self, replays: Callable[[], Iterable[Kernel]] | None = None) -> bool:
         """Ends a pause. Returns whether a tensor has changed that kernels may read again."""
@@ -326,9 +327,12 @@ class Tape:
             return False
         self._is_paused, has_changed = False, self.guards.resume(self._sources, replays)
         for slot in self.slots.values():  # kernels no longer read what has changed
-            value = slot.value
-            if value.version_counter is not None and value.nbytes == slot.storage.nbytes():
-                value.version = version_of(value.version_counter)
+            _accept_version(slot)
+        if changed_among(lent := self.archive.take_lent()):
+            self.restore()
+            has_changed = True
+        for guard in lent:
+            guard.copy = None
         return has_changed
 
     def drop_void_snapshots(self) -> None:
@@ -522,7 +526,8 @@ class Tape:
         current = {slot.value for slot in slots.values() if slot.value.external}
         own = {value for value in self.values() if value.kind is Kind.ACTIVATION}
         earlier = self.archive.guards, room_for_copies - self.archive.copied
-        guards = self.guards.hand_over(current, sources, self.unsaved(), *earlier)
+        unsaved = {slot.value for slot in slots.values() if not slot.saves}
+        guards = self.guards.hand_over(current, sources, unsaved, *earlier)
         activations = {key: slot for key, slot in slots.items() if slot.value in own}
         parts = self.kernels, activations, self._derivatives, self.undo_log.take_earlier()
         calls = ArchivedCalls(*parts, sources, guards)
@@ -546,6 +551,7 @@ class Tape:
         if held:
             self.held.setdefault(key, held)
         if slot:
+            _accept_version(slot)  # the archive's guards see whether its bytes have changed
             self._renew_if_outdated(self.slots.setdefault(key, slot))
         return slot
 
@@ -579,3 +585,9 @@ class Tape:
         self._sources.update(*(calls.sources for calls in archived))
         for key in keys:
             self.recall(key)
+
+
+def _accept_version(slot: Slot) -> None:
+    value = slot.value
+    if value.version_counter is not None and value.nbytes == slot.storage.nbytes():
+        value.version = version_of(value.version_counter)

@@ -5,14 +5,16 @@ and a plan for one of them can be bound to the other's values.
 """
 
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 from operator import le
 from typing import Any, NamedTuple
 
 from snugfit.capture.derivatives import Derivative, Leaf, Target
+from snugfit.capture.formulas import Formula
 from snugfit.capture.kernel import Kernel
-from snugfit.capture.program import PlanRequest
+from snugfit.capture.prediction import Prediction
+from snugfit.capture.program import Measurement, PlanRequest
 from snugfit.capture.tape import Tape
 from snugfit.capture.tile_kernel import TileKernel
 from snugfit.capture.values import Value
@@ -44,8 +46,8 @@ class Description(NamedTuple):
 class TapeSignature:
     """Starts with the pages. Then come the kernels, in order, and at last the request."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, measured: Mapping[int, Measurement]) -> None:
+        self._tape, self._measured = tape, measured
         self.description = Description([], [])
         self.numbers: dict[Value, int] = {}
         self.values: list[Value] = []
@@ -56,7 +58,8 @@ class TapeSignature:
 
     def fork(self) -> "TapeSignature":
         twin = copy(self)
-        vars(twin).update({name: copy(it) for name, it in vars(self).items() if name != "_tape"})
+        for name in "numbers", "values", "kernels", "marks", "_storages":
+            setattr(twin, name, copy(getattr(self, name)))
         twin.description = Description(*map(copy, self.description))
         return twin
 
@@ -76,7 +79,7 @@ class TapeSignature:
         elif "convolution" in name or "rnn" in name:
             row.append(prediction.key)  # smaller tensors may get an algorithm with more workspace
         self.description.structure.append(row)
-        self.description.sizes.extend((prediction.workspace, prediction.traffic))
+        self.description.sizes.extend((self._workspace(prediction), prediction.traffic))
         self.kernels.append(kernel)
         self.marks.append(self._mark())
 
@@ -110,7 +113,7 @@ class TapeSignature:
         for node in nodes:
             row: list[Any] = [node.name, len(node.formula.made)]
             sizes += node.formula.made
-            sizes.append(node.formula.workspace)
+            sizes.append(self._workspace(node.formula))
             for target, port, _, nbytes, *source in node.flows:
                 row += targets[target] if target in targets else described(target), port, source
                 sizes.append(nbytes)
@@ -123,6 +126,10 @@ class TapeSignature:
     def _seeds(self, node: Derivative, request: PlanRequest) -> list[Any]:
         self.description.sizes.extend(seed.nbytes for seed in node.exposed.values())
         return [(at, it.scalar, (node, at) in request.deferred) for at, it in node.exposed.items()]
+
+    def _workspace(self, work: Prediction | Formula) -> int:
+        known = self._measured.get(work.key)
+        return max(work.workspace, known.workspace or 0) if known else work.workspace
 
     def _all(self, values: Iterable[Value]) -> tuple[int, ...]:
         return tuple(map(self._number, values))

@@ -205,13 +205,12 @@ class Driver:
                     max(nbytes, self.planning.budget - self._in_memory())
                 )
 
-    @system.without_collections()
     def start(self, request: PlanRequest, mode: PlanMode = PlanMode.ANY) -> bool:
         """Makes a new plan the current one. Returns False if there is none within the budget."""
         self.stop()
         self.tape.prune()
         self.make_room()
-        with self.progress.planning():
+        with self.progress.planning(), system.fewer_collections():
             choice = self._choose(request, mode)
         if choice:
             self._warn_of_bookkeeping(request, choice)
@@ -376,7 +375,6 @@ class Driver:
             return None
         return self._inputs(request).without_lingering().tiled()
 
-    @system.without_collections()
     def refusal(
         self,
         request: PlanRequest,
@@ -385,7 +383,7 @@ class Driver:
         unpaged: TiledProgram | None = None,
     ) -> BudgetError:
         """Returns why there is no plan. `deferring` has stand-ins for large outputs."""
-        with self.progress.planning():
+        with self.progress.planning(), system.fewer_collections():
             inputs = self._inputs(request).without_lingering()
             # The budget that it names must also work for a model that is fitted afresh.
             programs = [inputs.program(measured) for measured in (True, False)]

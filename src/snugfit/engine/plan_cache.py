@@ -13,7 +13,7 @@ from snugfit.capture.prediction import Prediction
 from snugfit.capture.program import Measurement, PlanRequest, Program
 from snugfit.capture.tape_signature import Description, Mark, TapeSignature
 from snugfit.capture.tile_kernel import TileKernel
-from snugfit.engine.choice import Choice, PlanInputs
+from snugfit.engine.choice import Choice, PlanInputs, choose_tiled
 from snugfit.engine.page_store import places_of_pages
 from snugfit.engine.planning import ample_room
 from snugfit.runtime.summaries import Notes
@@ -213,6 +213,8 @@ class PlanCache:
                 return plan.choice and _rebound(plan, signature, inputs)
             del self._plans[plan]
         choice = choose(inputs)
+        if not choice and choose is choose_tiled:  # that depends on shapes, which no signature has
+            return None
         if choice and choice.tiling:
             signature = _signed(inputs, choice.program.kernels)
         else:
@@ -243,7 +245,7 @@ class PlanCache:
 
 
 def _signed(inputs: PlanInputs, kernels: list[Kernel]) -> TapeSignature:
-    signature = TapeSignature(inputs.tape)
+    signature = TapeSignature(inputs.tape, inputs.costs.measured)
     for kernel in kernels:
         signature.add_kernel(kernel)
     signature.add_request(inputs.request)

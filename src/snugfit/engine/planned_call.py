@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit import system
 from snugfit._torch import profiling
 from snugfit._torch.modes import count_modes
 from snugfit.capture.backward_inference import Node
@@ -204,7 +203,6 @@ class PlannedCall:
         self._phases.end_warm_call()
         return graph
 
-    @system.without_collections()
     def _deliver(self, result: Any, recorder: Recorder) -> Nodes:
         driver, saver = self._driver, self._phases.saver
         roots = results_with_graphs(result, self._tape)

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from snugfit import system
 from snugfit._torch.tensors import storage_key
 from snugfit.capture.backward_capture import Pass, record_pass
 from snugfit.capture.program import PlanRequest
@@ -17,7 +16,6 @@ from snugfit.engine.planned_call import Scope
 from snugfit.engine.transaction import Transaction
 
 
-@system.without_collections()
 def recorded_pass(run: Pass, leaves: list[Tensor], scope: Scope) -> Any:
     """Runs a recorded pass. It exceeds the budget with a warning rather than lose the step."""
     driver, tape, saver, pager = scope.driver, scope.driver.tape, scope.phases.saver, scope.paging

@@ -16,11 +16,12 @@ from torch import Generator, Tensor
 
 from snugfit._torch import settings
 from snugfit.capture import randomness
+from snugfit.capture.guards import changed_among
 from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.regions import Region, region_of
 from snugfit.capture.tape_signature import Mark, TapeSignature
 from snugfit.capture.values import Ref, Value
-from snugfit.engine.choice import PlanInputs
+from snugfit.engine.choice import Choice, PlanInputs
 from snugfit.engine.plan_cache import CachedPlan
 from snugfit.graph import Discard, Free, Kind, Phase, Run, Wait
 from snugfit.graph.loops import Loop
@@ -32,7 +33,7 @@ _place_of = attrgetter(*_PLACE)
 class Speculation:
     def __init__(self, plan: CachedPlan, inputs: PlanInputs) -> None:
         self.plan, self._tape, self.choice = plan, inputs.tape, plan.bound([])
-        self._signature, self._matched = TapeSignature(inputs.tape), Mark()
+        self._signature, self._matched = TapeSignature(inputs.tape, inputs.costs.measured), Mark()
         self._notes = plan.notes(inputs, [])
         self._recorded: list[tuple[Kernel, Any]] = []  # with the arguments that each had
         self._stand_for: dict[int, Kernel] = {}  # by op: the tape's kernel, of which a copy runs
@@ -69,7 +70,8 @@ class Speculation:
         self._recorded.append((kernel, kernel.args))
         if not (kernel.done or (kernel.replayable and all(map(self._is_undoable, kernel.changes)))):
             self._limit = min(self._limit, len(ops))
-        if (generator := kernel.generator) and generator not in self._random_states:
+        generator = None if kernel.done else kernel.generator
+        if generator and generator not in self._random_states:
             with settings.bare():
                 self._random_states[generator] = randomness.get_state(generator)
         if not kernel.done:
@@ -100,6 +102,14 @@ class Speculation:
         needed = self._prerequisites[step]
         return needed <= len(self.choice.program.kernels) and needed <= self._limit
 
+    def reads_changed_memory(self, step: int) -> bool:
+        """Returns whether a step would read what an array has written since it was recorded."""
+        if not (self._tape.guards and isinstance(run := self.choice.plan.steps[step], Run)):
+            return False
+        kernels = self.choice.program.kernels
+        read = {value for op in _kernels_of(self.choice, run) for value in kernels[op].reads}
+        return bool(changed_among(guard for guard in self._tape.guards if guard.value in read))
+
     def confirm(self, inputs: PlanInputs) -> bool:
         """Returns whether the plan serves this request, and if so binds the rest of it."""
         kernels, plan, program = self._tape.kernels, self.plan, self.choice.program
@@ -125,7 +135,8 @@ class Speculation:
         with settings.bare():
             for change, snapshot in reversed(self._changes):
                 change.take_back(snapshot)
-            for generator, state in self._random_states.items() if has_run else ():
+            # One generator may have several Python objects, so the earliest state is set last.
+            for generator, state in reversed(self._random_states.items()) if has_run else ():
                 randomness.set_state(generator, state)
         for value, place in self._places.items():
             for name, item in zip(_PLACE, place, strict=True):
@@ -138,20 +149,24 @@ class Speculation:
         self.plan.note_speculation(has_held=False)
 
 
+def _kernels_of(choice: Choice, run: Run) -> tuple[int, ...]:
+    item: Any = choice.tiling[1].items[run.op] if choice.tiling else run.op
+    return item.ops if isinstance(item, Loop) else (item,)
+
+
 def _prerequisites(cached: CachedPlan) -> list[float]:
     """Returns, for each step of a plan, how many ops have to be matched before it."""
     if cached.prerequisites:
         return cached.prerequisites
     assert cached.choice
-    plan, tiling = cached.choice.plan, cached.choice.tiling
+    plan = cached.choice.plan
     counts = [mark.values for mark in cached.marks]
     known = {buffer: bisect(counts, number) for number, buffer in cached.buffers.items()}
     for step in plan.steps:
         needed: float = 0
         if isinstance(step, Run):
-            item = tiling[1].items[step.op] if tiling else step.op
-            last: Any = max(item.ops) if isinstance(item, Loop) else item
-            needed = last + 1 if plan.graph.ops[step.op].phase is Phase.FORWARD else inf
+            is_kernel = plan.graph.ops[step.op].phase is Phase.FORWARD
+            needed = max(_kernels_of(cached.choice, step)) + 1 if is_kernel else inf
         elif not isinstance(step, Wait):
             buffers = (step.buffer,) if isinstance(step, Free | Discard) else step.buffers
             needed = max(known.get(buffer, 0) for buffer in buffers)

@@ -1,9 +1,11 @@
 """Starts a cached plan for each stretch of a call, and confirms or squashes it."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+from snugfit import system
 from snugfit._torch import profiling, settings
 from snugfit.capture.program import PlanRequest
 from snugfit.capture.values import Ref
@@ -52,8 +54,18 @@ class Speculator:
             self.squash("it calls other ops")
         elif speculation.may_run(executor.cursor):
             try:
-                with settings.bare(), profiling.shown(), driver.learning_from_refusals():
+                # A loop may read a source for hours, and that is the user's code.
+                collections = system.usual_collections() if driver.tiling else nullcontext()
+                with (
+                    settings.bare(),
+                    profiling.shown(),
+                    driver.learning_from_refusals(),
+                    collections,
+                ):
                     while speculation.may_run(executor.cursor):
+                        if speculation.reads_changed_memory(executor.cursor):
+                            self.squash("shared memory has changed")
+                            break
                         executor.execute(executor.cursor)
             except BaseException:
                 driver.stop()

@@ -94,7 +94,7 @@ class TraceCache:
             return False
         return tiers_of_pages(driver.tape) == recording.tiers
 
-    @system.without_collections()
+    @system.fewer_collections()
     def _traced(
         self, kind: _Kind, sizes: tuple[int, ...], memory: Memory, others: list[Trace]
     ) -> Trace | None:
