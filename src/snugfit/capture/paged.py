@@ -96,7 +96,7 @@ def mark(tensor: Tensor, owner: Owner) -> None:
     vars(tensor)[_OWNER] = owner
 
 
-def unmark(tensor: Tensor) -> None:
+def unmark(tensor: Tensor | None) -> None:
     if plain := _PLAIN.get(type(tensor)):
         tensor.__class__ = plain
 

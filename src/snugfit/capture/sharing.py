@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor, nn
 
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import key_of, storage_of, storage_users, tensor_users
+from snugfit.capture import paged
 from snugfit.capture.model_state import ModelState
 from snugfit.capture.tensors import is_ordinary, is_plain, tensors_in
 from snugfit.capture.values import Slot
@@ -22,7 +24,8 @@ def possibly_shared(model: ModelState, arguments: list[Any], slots: Mapping[int,
     DLPack leaves no mark on a tensor that it exports, only a reference, so any other reference is
     taken to be one. Weights on memory that torch does not own are left out: most are from a file.
     """
-    tensors = *tensors_in(arguments), *model.other_tensors, *model.buffers, *model.parameters
+    tensors = *tensors_in(arguments), *model.other_tensors, *model.buffers
+    tensors += (*filterfalse(paged.owner_of, model.parameters),)  # a page has no memory to share
     found, has_device_arrays = set(), any(name in sys.modules for name in _DEVICE_ARRAYS)
     with no_torch_function():
         for tensor in tensors:

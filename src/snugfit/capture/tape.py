@@ -156,8 +156,9 @@ class Tape:
     def hold(self, storage: UntypedStorage, kind: Kind, nbytes: int) -> None:
         """Counts `nbytes` more of a storage."""
         if storage.device == self.device:
-            ref, held, kind = self.held.get(key_of(storage)) or (StorageWeakRef(storage), 0, kind)
-            self.held[key_of(storage)] = Held(ref, min(held + nbytes, storage.nbytes()), kind)
+            key = key_of(storage)
+            ref, held, kind = self.held.get(key) or (StorageWeakRef(storage), 0, kind)
+            self.held[key] = Held(ref, min(held + nbytes, storage.nbytes()), kind)
 
     def let_go(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
@@ -305,7 +306,7 @@ class Tape:
 
     def copy_sources(self) -> None:
         """Call this when kernels have run, and the recording goes on."""
-        if self.guards or self.is_paging:
+        if self.guards or (self.is_paging and self.kernels):
             slots = (slot for slot in self.slots.values() if slot.saves or slot.visible)
             self._sources = recipes.sources(self.kernels, (s for s in slots if not s.is_page))
             self.guards.after_running(self._sources, self.unsaved())
@@ -351,8 +352,8 @@ class Tape:
         return tuple(slot for slot in self.slots.values() if not slot.is_page and slot.visible)
 
     def pages(self) -> list[Slot]:
-        slots = self.slots.values() if self.is_paging else ()
-        return [slot for slot in slots if slot.is_page and slot.visible]
+        slots, paged_kind = self.slots.values() if self.is_paging else (), Kind.PAGED
+        return [slot for slot in slots if slot.value.kind is paged_kind and slot.visible]
 
     def page_of(self, tensor: Tensor | None) -> Slot | None:
         if not self.is_paging or tensor is None or not is_ordinary(tensor):
@@ -461,12 +462,13 @@ class Tape:
         self.guards.keep_only(needed)
         self._sources &= needed
         self.reclaimed &= needed
-        read = {value.key for value in needed}
-        self.slots = {
-            key: slot
-            for key, slot in self.slots.items()
-            if slot in live or key in read or key in self.archive.keys
-        }
+        if len(live) < len(self.slots):
+            read = {value.key for value in needed}
+            self.slots = {
+                key: slot
+                for key, slot in self.slots.items()
+                if slot in live or key in read or key in self.archive.keys
+            }
         self.new_slots = [slot for slot in self.new_slots if slot.saves or slot.visible]
         self.held = {key: held for key, held in self.held.items() if not held.storage.expired()}
         self.lent = {key: ref for key, ref in self.lent.items() if not ref.expired()}

@@ -4,7 +4,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import filterfalse
+from itertools import compress, filterfalse
+from operator import not_
 from typing import Any, NamedTuple
 
 import torch
@@ -130,9 +131,10 @@ class Footprint:
         states: Any = self._optimizer.state if self._optimizer else {}
         state = self._bytes([*gradients, *_tensors_in_state(states)])
         (buckets, to_come), pages_to_come = self.for_ranks(state), 0
-        weights = self._bytes(parameters + buffers)
-        pages = {id(p): p.nbytes for p in filter(paged.owner_of, parameters) if p.requires_grad}
-        own = set(map(id, parameters))
+        owners = [*map(paged.owner_of, parameters)]
+        weights = self._bytes([*compress(parameters, map(not_, owners)), *buffers])
+        pages = {id(p): p.nbytes for p in compress(parameters, owners) if p.requires_grad}
+        own = set(map(id, parameters if groups else ()))
         workspace = _AT_ONCE * max(pages.values(), default=0)
         workspace = min(workspace, _IN_TILES) if self._may_tile else workspace
         for number, group in enumerate(groups):

@@ -125,7 +125,8 @@ class PlannedCall:
                 )
                 self._phases.backward.attach(nodes)
             transaction.commit()
-        self.counters = rollback.counters()
+        # A new counter changes the signature, so the next call is recorded, and finds it.
+        self.counters = [] if warm else rollback.counters()
         # A call that began warm has not had its references counted.
         signature = None if recorder.began_warm else self._signature
         node = weakref.ref(graph) if graph else None

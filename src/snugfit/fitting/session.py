@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from snugfit import system
 from snugfit._torch import autograd, settings
 from snugfit._torch.modes import is_recording
 from snugfit._torch.tensors import storage_key
@@ -122,7 +123,14 @@ class Session:
     ) -> Any:
         call = PlannedCall(self._scope, model, signature, unseen, must_run)
         then = None if must_run else StepPhase.AWAITING_BACKWARD
-        with interrupts.held(), self._working(then), self._paging(model, signature, must_run):
+        # A model that follows its trace leaves no tensors in cycles for the collector to free.
+        is_warm = signature and self.steps.traces.was_followed
+        with (
+            interrupts.held(),
+            system.without_collections() if is_warm else nullcontext(),
+            self._working(then),
+            self._paging(model, signature, must_run),
+        ):
             result = call.run(function, args, kwargs)
             self._capture_backward()
             self._call_guards.ignore_counters(call.counters)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from snugfit._torch import settings
 from snugfit._torch.tensors import key_of, storage_key, storage_of, storage_users
@@ -46,8 +47,8 @@ class Pages:
         self._depth += 1
         try:
             for slot in self.tape.pages() if self._depth == 1 else ():
-                for tensor in slot.placeholders():
-                    paged.unmark(tensor)
+                for ref in slot.tensors:
+                    paged.unmark(ref())
             yield
         finally:
             self._depth -= 1
@@ -65,7 +66,10 @@ class Pages:
             self._process = os.getpid()
 
     def _mark(self, slot: Slot) -> None:
-        refs, key, slot.tensors = slot.tensors, key_of(slot.storage), []
+        refs, key = slot.tensors, key_of(slot.storage)
+        if len(refs) == 1 and type(tensor := refs[0]()) is Parameter and storage_key(tensor) == key:
+            return paged.mark(tensor, self)  # as nearly all are, in each call
+        slot.tensors = []
         for ref in refs if len(refs) < 2 else {id(ref()): ref for ref in refs}.values():
             if (tensor := ref()) is None:
                 continue
@@ -75,6 +79,7 @@ class Pages:
                 paged.mark(tensor, self)
             elif paged.owner_of(tensor) is self and not self.tape.page_of(tensor):
                 paged.disown(tensor)
+        return None
 
     def own(self, tensors: Sequence[Tensor]) -> None:
         """Makes this the owner of `tensors`. Call it within `unmarked`."""

@@ -11,12 +11,12 @@ from snugfit.capture.signature import Signature
 from snugfit.engine.driver import Driver
 from snugfit.engine.plan_log import described
 from snugfit.engine.warm import extension
+from snugfit.engine.warm.growth import ALIGNMENT
 from snugfit.engine.warm.planning import TracePlanner
 from snugfit.engine.warm.recording import Memory, Recording, tiers_of_pages
 from snugfit.engine.warm.trace import Trace
 
 _MOST_KINDS = 16
-_ALIGNMENT = 8  # elements
 _MOST_OPS = 20_000  # in all traces
 _LONGEST_REST = 256  # calls
 _PATIENCE, _RETRY = 8, 64  # after so many recordings in vain, two in every so many are tried
@@ -41,8 +41,10 @@ class TraceCache:
         self._driver = driver
         self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
         self._alignment: tuple[bool, ...] = ()  # of the latest call's sizes
+        self.was_followed = False  # whether the latest call kept to a trace
 
     def find(self, signature: Signature, memory: Memory) -> Trace | None:
+        self.was_followed = False
         if not (kind := self._kinds.get(signature.kind)):
             return None
         self._kinds.move_to_end(signature.kind)
@@ -52,7 +54,7 @@ class TraceCache:
         ):
             found.insert(0, made)
         # torch pads some operands that are not aligned, so a trace may serve only those that are.
-        self._alignment = alignment = tuple(size % _ALIGNMENT == 0 for size in signature.sizes)
+        self._alignment = alignment = tuple(size % ALIGNMENT == 0 for size in signature.sizes)
         for trace in sorted(found, key=lambda trace: (trace.misses[alignment], trace.plain_peak)):
             if not trace.rest[alignment]:
                 return trace
@@ -78,6 +80,7 @@ class TraceCache:
 
     def note(self, trace: Trace, was_followed: bool) -> None:
         """Notes how the call has ended for which `find` last returned this trace."""
+        self.was_followed = was_followed
         misses = trace.misses[self._alignment] = (
             0 if was_followed else trace.misses[self._alignment] + 1
         )

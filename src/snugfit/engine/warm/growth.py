@@ -3,11 +3,13 @@
 Generation lengthens its cache of keys and values with each token, and a curriculum its sequences.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, prod
 from operator import ne
 from typing import Any
+
+import torch
 
 from snugfit.capture.prediction import Fresh
 from snugfit.capture.tensors import Layout
@@ -16,6 +18,8 @@ from snugfit.graph import Buffer, Kind
 
 _LEAST_STEPS, _MOST_STEPS = 1 / 16, 256.0  # a step is the growth from one recording to the other
 _DEGREE = 3  # bytes whose shape is not known are taken to be at most cubic in whatever grows
+ALIGNMENT = 8  # elements, to which torch pads some operands
+_PAD = torch.ops.aten.constant_pad_nd.default
 
 
 class Growth:
@@ -55,9 +59,18 @@ class Growth:
     def _after(self, steps: float) -> Recording:
         earlier, last = self._earlier, self._last
         ops = zip(earlier.graph.ops, last.graph.ops, strict=True)
-        buffers = (
+        buffers = [
             b._replace(nbytes=_bytes(a.nbytes, b.nbytes, steps, n)) for a, b, n in self._buffers()
-        )
+        ]
+        limits = [
+            b.arguments if a.arguments == b.arguments else _lengths(a.arguments, b.arguments, steps)
+            for a, b in zip(earlier.ops, last.ops, strict=True)
+        ]
+        for at, op in enumerate(last.ops):
+            if op.op is _PAD and op.results and limits[at] is not op.arguments:
+                limits[at], nbytes = _most_padded(*limits[at])
+                padded = buffers[op.results[0]]
+                buffers[op.results[0]] = padded._replace(nbytes=max(padded.nbytes, nbytes))
         graph = last.graph._replace(
             buffers=tuple(buffers),
             ops=tuple(
@@ -72,13 +85,18 @@ class Growth:
             external_bytes=[_bytes(*pair, steps, degree) for pair in externals],
             sizes=_lengths(earlier.sizes, last.sizes, steps),
             memory=Memory(*(_bytes(*pair, steps, degree) for pair in memory)),
-            limits=[
-                b.arguments
-                if a.arguments == b.arguments
-                else _lengths(a.arguments, b.arguments, steps)
-                for a, b in zip(earlier.ops, last.ops, strict=True)
-            ],
+            limits=limits,
         )
+
+
+def _most_padded(layout: Layout, pad: Sequence[int], *rest: Any) -> tuple[tuple[Any, ...], int]:
+    """Returns the largest arguments of a padding op, and the bytes of their result.
+
+    Padding that aligns a length, as for an attention mask on a GPU, rises and falls as that grows.
+    """
+    most = tuple(max(it, ALIGNMENT) if it > 0 else it for it in pad)
+    shape = [n + sum(most[2 * at : 2 * at + 2]) for at, n in enumerate(reversed(layout.shape))]
+    return (layout, most, *rest), prod(shape) * layout.dtype.itemsize
 
 
 def _degree_of_inputs(recording: Recording) -> int:

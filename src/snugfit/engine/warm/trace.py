@@ -34,7 +34,7 @@ class _Action(IntEnum):
 # The arguments with which ATen's ops are told a size. A smaller one takes no more memory.
 _SIZES = {
     *("size", "output_size", "input_size", "end", "steps", "n", "m", "k", "N", "C", "HxW"),
-    *("max_q", "max_k", "max_seqlen_q", "max_seqlen_k", "normalized_shape"),
+    *("max_q", "max_k", "max_seqlen_q", "max_seqlen_k", "normalized_shape", "pad"),
 }
 _COUNTING = "aten::arange", "aten::range"  # their numbers set their sizes
 
