@@ -93,6 +93,14 @@ def test_growing_inputs_follow_a_trace_that_has_room_for_them():
     assert (traces.followed, traces.left) == (5, [])
 
 
+def test_padding_that_aligns_a_growing_length_keeps_to_the_trace():
+    def run(net, x):
+        return net.layers(nn.functional.pad(x, (0, 0, 0, -len(x) % 8))[: len(x)])
+
+    _, traces = steps(lambda: Net(run, layers=deep()), batches(*range(2003, 2019, 2)))
+    assert (traces.followed, traces.left) == (5, [])
+
+
 def test_a_much_longer_or_shorter_input_is_planned_for_itself():
     report, traces = steps(deep, batches(2048, 2048, 2048, 1300, 2048, 2600))
     assert (traces.followed, traces.left) == (2, [])

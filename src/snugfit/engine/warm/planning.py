@@ -80,9 +80,11 @@ class TracePlanner:
                 return Trace(recording, plan, plain, self._planning.capacity, native)
         return why
 
-    def _plan(self, recording: Recording, graph: Graph) -> Plan | None:
+    def _plan(self, recording: Recording, graph: Graph, may_store: bool = True) -> Plan | None:
         """Uses the margin only where the recorded step has had to."""
         planning, device = self._planning, self._driver.costs.device(len(graph.buffers))
+        if not may_store:
+            device = replace(device, tiers=tuple(replace(it, capacity=0) for it in device.tiers))
         overhead, plan = bookkeeping(len(graph.ops)) * self._driver.machine.backend.shares_ram, None
         if overhead:
             plan = planning.within(graph, device, room_beside(overhead, planning.capacity))
@@ -103,7 +105,13 @@ class TracePlanner:
         pages = tuple(page._replace(tier=tiers[page.key]) for page in recording.pages)
         stored = tuple((page.buffer, page.tier) for page in pages if page.tier)
         recording = replace(recording, pages=pages, graph=recording.graph._replace(stored=stored))
-        return steady_plan(recording, self._planning.capacity, partial(self._plan, recording))
+        capacity, plan_for = self._planning.capacity, partial(self._plan, recording)
+        # If all activations fit, writing one would only make room for a page that has a copy.
+        if recording.peak_without_pages + room_for_loads(recording, capacity) <= capacity:
+            found = steady_plan(recording, capacity, partial(plan_for, may_store=False))
+            if found[1]:
+                return found
+        return steady_plan(recording, capacity, plan_for)
 
     def _measured(self, recording: Recording) -> Recording:
         ops, measured = list(recording.graph.ops), self._driver.costs.measured
