@@ -127,7 +127,7 @@ class Session:
         is_warm = signature and self.steps.traces.was_followed
         with (
             interrupts.held(),
-            system.without_collections() if is_warm else nullcontext(),
+            system.fewer_collections() if is_warm else nullcontext(),
             self._working(then),
             self._paging(model, signature, must_run),
         ):
