@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from snugfit import system
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.values import Value
 
@@ -36,6 +37,7 @@ def _count(args: tuple[Any, ...]) -> int:
     return next((len(item) for item in args if isinstance(item, list | tuple)), 0)
 
 
+@system.fewer_collections()
 def in_chains(kernels: list[Kernel]) -> list[Kernel]:
     """Orders kernels so that all work on one item is done before the next begins."""
     needs = _dependencies(kernels)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit import system
 from snugfit._torch import autograd
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
 from snugfit.capture import interrupts
@@ -62,6 +63,7 @@ class BackwardHooks:
         steps, kernels = executor.plan.steps[executor.cursor :], program.kernels
         return [kernels[s.op] for s in steps if isinstance(s, Run) and s.op < len(kernels)]
 
+    @system.fewer_collections()
     def attach(self, nodes: list[tuple[Node, Derivative]], running: Node = None) -> None:
         """Autograd is going through the hooks of the `running` node, so it gets its own later."""
         if not nodes:
@@ -71,6 +73,8 @@ class BackwardHooks:
         self._driver.wrappers.add(wrapper)
         for number, (node, derivative) in enumerate(nodes, 1):
             wrapper.mark(node)
+            if self._driver.is_tiling or self._driver.tape.is_paging:
+                continue  # its pass is recorded, and not followed node by node
             before = partial(self._before, derivative)
             _add_prehook_later(node, before) if node is running else node.register_prehook(before)
             # What runs after these may be the user's own.

@@ -70,7 +70,7 @@ class Tiler:
 
     def __init__(self, tape: Tape, planning: Planning, is_virtual: bool) -> None:
         self._tape, self._planning, self._is_virtual = tape, planning, is_virtual
-        self._tilings: OrderedDict[object, Tiling | None] = OrderedDict()
+        self._tilings: OrderedDict[object, tuple[Tiling | None]] = OrderedDict()
         self._predicted = 0  # the highest peak of the plans that steps have started with
         self._history = History()
         self._rooms: dict[int, int] = {}  # by kind of random call, what it may take
@@ -273,14 +273,13 @@ class Tiler:
     def _cached(self, flow: Dataflow, device: Device, capacity: int | None) -> Tiling | None:
         """Returns a tiling within `capacity`, or with None, the one with the lowest peak."""
         key = (flow, capacity, *device.tiers)
-        try:
-            found = self._tilings.pop(key)
-        except KeyError:
-            if capacity is None:
-                found = least_tiling(flow, device, self.grain)
-            else:
-                found = tile_within(flow, capacity, device, self.grain, _effort(flow, device))
-        self._tilings[key] = found
+        if known := self._tilings.pop(key, None):
+            (found,) = known
+        elif capacity is None:
+            found = least_tiling(flow, device, self.grain)
+        else:
+            found = tile_within(flow, capacity, device, self.grain, _effort(flow, device))
+        self._tilings[key] = (found,)
         if len(self._tilings) > REMEMBERED:
             self._tilings.popitem(last=False)
         return found

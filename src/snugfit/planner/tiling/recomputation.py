@@ -27,6 +27,9 @@ class RecomputeSelector:
         for op in reversed(context.order):
             self._find_uses(op)
         self._beside = self._live_bytes()
+        self._read_in: dict[int, set[int]] = {}  # by buffer, the stages that read it
+        # Policies agree on most ops. By an op, and what is recomputed for each of its operands:
+        self._priced: dict[tuple[int | Subgraph | None, ...], tuple[Subgraph, float]] = {}
 
     def recomputed(self, policy: RecomputePolicy, storable: int) -> frozenset[int]:
         """Returns the ops to recompute. No tensor of over `storable` bytes has room anywhere."""
@@ -35,10 +38,8 @@ class RecomputeSelector:
         for op in context.order:
             if op not in self._optional:
                 continue
-            subgraph, uses = subgraph_of(context, op, chosen), max(1, len(self._uses[op]))
+            (subgraph, again), uses = self._recomputing(op, chosen), max(1, len(self._uses[op]))
             nbytes = sum(context.size[b] for b in context.ops[op].writes if context.readers[b])
-            again = uses * sum(context.seconds[o] for o in subgraph.ops)
-            again += self._read_for(op, subgraph) * context.read_price
             keep = nbytes * (context.write_price + uses * context.read_price)
             if op in self._lasting:
                 keep += policy.byte_price * (
@@ -50,14 +51,25 @@ class RecomputeSelector:
                 chosen[op] = subgraph
         return frozenset(chosen)
 
+    def _recomputing(self, op: int, chosen: dict[int, Subgraph]) -> tuple[Subgraph, float]:
+        """Returns what would run again for `op`, and the seconds of that in all its uses."""
+        context = self._context
+        key = op, *(chosen.get(context.writer.get(b, -1)) for b in context.ops[op].reads)
+        if key not in self._priced:
+            subgraph = subgraph_of(context, op, chosen)
+            again = max(1, len(self._uses[op])) * sum(context.seconds[o] for o in subgraph.ops)
+            self._priced[key] = subgraph, again + self._read_for(op, subgraph) * context.read_price
+        return self._priced[key]
+
     def _read_for(self, op: int, subgraph: Subgraph) -> int:
         """Returns the bytes that its users read only to recompute it. The gradient of a
         normalisation reads its input anyway, so its output can be had there for nothing but
         arithmetic."""
         context, uses, total = self._context, self._uses[op], 0
         for buffer in filter(context.is_large, subgraph.sources):
-            anyway = {self._stage[reader] for reader in context.readers[buffer]}
-            total += context.size[buffer] * (len(uses - anyway) if uses else 1)
+            if buffer not in self._read_in:
+                self._read_in[buffer] = {self._stage[op] for op in context.readers[buffer]}
+            total += context.size[buffer] * (len(uses - self._read_in[buffer]) if uses else 1)
         return total
 
     def _is_optional(self, op: int) -> bool:

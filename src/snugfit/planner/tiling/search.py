@@ -1,6 +1,6 @@
 """Tries ways to tile a dataflow, and keeps the one whose plan the simulator prices lowest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import inf, isqrt
 from typing import NamedTuple
@@ -24,6 +24,7 @@ _METHODS = ("offload",)  # what is recomputed has been chosen, tile by tile
 _BYTE_PRICES = 0.5, 1, 2, 4, 8, 16, 64, 256, 1e9
 # For tensors in memory: the passes over one that holding it is worth, the largest that is held,
 # and a loop's workspace. The last two are shares of the free memory.
+_InMemory = tuple[float, float, float]
 _IN_MEMORY = (2, inf, 0.25), (4, 0.5, 0.08), (8, 0.5, 0.12), (2, 0.2, 0.25)
 # For streamed tensors: a loop's share of the free memory, and the same with no tier.
 _SHARES, _SHARES_WITH_NO_TIER = (0.4, 0.8, 0.2), (0.9, 0.5)
@@ -92,9 +93,10 @@ def least_in_memory(
     low = max(search.fixed, int((search.fixed + more) / share) - more)
     # Loops are replayed only where the tiers could take all that is in memory.
     budget, found = min(int(below / _NEAR), search.fixed + int(search.outside / _ROOMY)), None
+    settings: Sequence[_InMemory] = _IN_MEMORY
     while budget > low:
-        if search.fits_in_memory(budget):
-            found = budget
+        if fitting := search.first_to_fit(budget, settings):
+            found, settings = budget, settings[settings.index(fitting) :]  # less room is no help
         else:
             low = budget
         if not found or found <= _NEAR * low:
@@ -137,6 +139,7 @@ class _Search:
         self._call_price = 0.0 if device.asynchronous else _CALL_ON_CPU
         self._fused: dict[tuple[RecomputePolicy, int], frozenset[int]] = {}
         self._fusion_of: dict[frozenset[int], LoopFusion] = {}
+        self._swept: set[tuple[Graph, int]] = set()  # with tensors in memory, at that budget
         made = sum(context.size[b] for b in context.writer if context.is_large(b))
         self._unit = sum(context.seconds) / max(1, made)  # the seconds to make an average byte
         lasting = (b for b in flow.graph.resident if not buffers[b].kind.movable)
@@ -191,12 +194,15 @@ class _Search:
                 is_settled = True
         return is_settled
 
-    def fits_in_memory(self, budget: int) -> bool:
+    def first_to_fit(self, budget: int, settings: Iterable[_InMemory]) -> _InMemory | None:
         self.best, self._price = None, inf
-        self.try_in_memory(budget, any_will_do=True)
-        return bool(self.best)
+        for setting in settings:
+            self.try_in_memory(budget, [setting])
+            if self.best:
+                return setting
+        return None
 
-    def try_in_memory(self, budget: int, any_will_do: bool = False) -> None:
+    def try_in_memory(self, budget: int, settings: Iterable[_InMemory] = _IN_MEMORY) -> None:
         """Tries plans that offload and recompute whole tensors, as untiled ones do.
 
         A streamed tensor's transfers overlap only with its own loops, which on a fast device are
@@ -207,8 +213,8 @@ class _Search:
         is_alone = flow.ranks == 1 and not self._context.is_paging
         if not (device.asynchronous and is_alone and 0 < free < self.outside):
             return
-        seen, reserving = set(), self._reserving(free)
-        for passes, largest, share in _IN_MEMORY:
+        reserving = self._reserving(free)
+        for passes, largest, share in settings:
             context = self._context.in_memory(passes)
             storable = int(min(free * largest, self.outside))
             recomputed = RecomputeSelector(context).recomputed(RecomputePolicy(), storable)
@@ -218,12 +224,10 @@ class _Search:
             if (items := self._unless_slower(fusion.loops(free, share, storable))) is None:
                 continue
             graph = Streaming(context, items, fusion.subgraphs).least_streamed(budget, reserving)
-            if graph and graph not in seen and not self._is_slower(graph):
-                seen.add(graph)
+            if graph and (graph, budget) not in self._swept and not self._is_slower(graph):
+                self._swept.add((graph, budget))
                 if plan := plan_in_order(graph, budget, reserving):
                     self._offer(plan, items)
-                    if any_will_do:
-                        return
 
     def _unless_slower(self, items: Iterable[Loop | int]) -> list[Loop | int] | None:
         context, found, seconds = self._context, [], 0.0
