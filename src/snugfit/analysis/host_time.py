@@ -9,7 +9,8 @@ from snugfit.planner import Plan
 
 # The host's measured times for each op of a step, as multiples of `Hardware.record_seconds`.
 _TRACED = 0.085  # to issue it along a trace; half of that is PyTorch's own
-_TILED_FORWARD, _TILED_BACKWARD = 1.45, 0.75  # to record that pass, lower it and find its plan
+_RECORDED = 0.5, 0.5  # to record its forward and its backward pass, and run them by a cached plan
+_TILED = 1.2, 0.75  # to record those passes, lower them and match their cached plans
 _TILE_CALL = _TRANSFER = 0.33  # to issue one kernel of a tiled plan, or one transfer
 
 
@@ -18,11 +19,11 @@ def host_seconds(
 ) -> float:
     """Returns the seconds to add to the plan's own, for a step that has `ops` ops in PyTorch."""
     if is_tiled:
-        return _when_tiled(plan, ops, hardware)
+        return _when_recorded(plan, ops, hardware, *_TILED, _TILE_CALL)
     order = list(dict.fromkeys(step.op for step in plan.steps if isinstance(step, Run)))
     if can_trace and order == sorted(order):
         return _when_traced(plan, ops, hardware)
-    return hardware.record_seconds * ops  # no kernel runs while a step is recorded
+    return _when_recorded(plan, ops, hardware, *_RECORDED, 0.0)
 
 
 def _when_traced(plan: Plan, ops: int, hardware: Hardware) -> float:
@@ -35,18 +36,22 @@ def _when_traced(plan: Plan, ops: int, hardware: Hardware) -> float:
     return max([0.0, *map(sub, issued, simulate(plan.graph, plan.steps, hardware.speeds).clock)])
 
 
-def _when_tiled(plan: Plan, ops: int, hardware: Hardware) -> float:
-    """The backward pass is recorded while an accelerator finishes the forward one."""
-    unit = hardware.record_seconds
-    backward = (
-        _TILED_BACKWARD * unit * ops * any(op.phase is Phase.BACKWARD for op in plan.graph.ops)
-    )
-    if backward and hardware.speeds.asynchronous:
-        clock, calls = simulate(plan.graph, plan.steps, hardware.speeds).clock, 0
-        for step, now in zip(plan.steps, clock, strict=False):
-            if isinstance(step, Run):
-                if (op := plan.graph.ops[step.op]).phase is Phase.RETURN:
-                    backward -= min(backward, max(0.0, now - _TILE_CALL * unit * calls))
-                    break
-                calls += op.tiles * max(1, len(op.members))
-    return _TILED_FORWARD * unit * ops + backward
+def _when_recorded(
+    plan: Plan, ops: int, hardware: Hardware, forward: float, backward: float, call: float
+) -> float:
+    """An accelerator runs the forward pass while it and the backward pass are recorded."""
+    unit, graph = hardware.record_seconds, plan.graph
+    has_backward = any(op.phase is Phase.BACKWARD for op in graph.ops)
+    recording = unit * ops * (forward + backward * has_backward)
+    if not hardware.speeds.asynchronous:
+        return recording
+    clock, calls = simulate(graph, plan.steps, hardware.speeds).clock, 0
+    returned = clock[-1]
+    for step, now in zip(plan.steps, clock, strict=False):
+        if isinstance(step, Run):
+            if (op := graph.ops[step.op]).phase is Phase.RETURN:
+                returned = now
+                break
+            calls += op.tiles * max(1, len(op.members))
+    idle = max(0.0, returned - call * unit * calls)  # of the host, had it only to issue kernels
+    return max(0.0, recording - idle)

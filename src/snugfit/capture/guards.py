@@ -325,7 +325,7 @@ class Guards:
         guards = [guard for guard in guards if guard not in changed]
         for guard in sorted(guards, key=lambda guard: guard.region.nbytes):
             own = self._guards.get((guard.value, guard.region))
-            guard.copy = own and own.copy
+            guard.copy = own.copy if own else None
             self._copy(guard)
         return [guard for guard in guards if guard.copy]
 
