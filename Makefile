@@ -54,6 +54,7 @@ bench: .venv/.ready
 	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.host
+	$(ON_STUB) --dry -m benchmarks.host tiled
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.paging
 	$(BIN)/python -m benchmarks.trainers

@@ -3,6 +3,7 @@
 The models have their real depth and almost no width, so their kernels take next to no time.
 
 Usage: python -m benchmarks.host [gpt2 | llama | llama-lengths | resnet50 | generate ...]
+       python tests/cuda_stub --dry -m benchmarks.host tiled
 """
 
 import copy
@@ -119,6 +120,22 @@ def generate(tokens: int = 64) -> None:
     snugfit.release(paged)
 
 
+def tiled() -> None:
+    """A ResNet-50 of full width in a seventh of its memory. The dry stub's kernels do nothing."""
+    images = torch.ones(16, 3, 512, 512, device="cuda")
+
+    def best(model: nn.Module) -> float:
+        return min(seconds(model, lambda it, _: it(images).sum(), 0) for _ in range(TIMED))
+
+    model = timm.create_model("resnet50").cuda()
+    plain = best(model)
+    model.zero_grad()
+    ours = best(snugfit.fit(model, "768MiB", host_budget="12GiB", disk_budget=0))
+    tiles = snugfit.report(model).tiles
+    print(f"tiled: plain {1e3 * plain:.0f} ms, snugfit {ours / plain:.1f}x, with {tiles} tiles")
+    snugfit.release(model)
+
+
 JOBS: dict[str, Callable[[], None]] = {
     "gpt2": partial(training, "gpt2", gpt2, on_text),
     "llama": partial(training, "llama", llama, on_text),
@@ -131,4 +148,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The records of")  # they outweigh tensors this narrow
     for job in sys.argv[1:] or JOBS:
-        JOBS[job]()
+        (JOBS | {"tiled": tiled})[job]()

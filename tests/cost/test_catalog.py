@@ -6,10 +6,13 @@ import pytest
 
 from snugfit.cost import Chip, Cluster, Link, Tier
 from snugfit.cost.catalog import presets, virtual
-from snugfit.cost.records import hardware_from_dict, hardware_to_dict
+from snugfit.cost.hardware import Hardware
+from snugfit.cost.records import field_names, field_shapes, fields_to_data
+from snugfit.cost.schema import Checker
 from snugfit.cost.typical import FAMILIES, TYPICAL
 from snugfit.errors import InputError
 from snugfit.graph import Op
+from snugfit.reports.priced_plan import PricedPlan
 from snugfit.units import GiB, MiB, parse_flop_rate, parse_rate, parse_seconds
 
 FIXTURE = Path(__file__).with_name("device-v1.toml")
@@ -234,6 +237,14 @@ def test_a_folder_is_no_device(tmp_path):
 )
 def test_units_as_data_sheets_print_them(parse, text, amount):
     assert parse(text) == pytest.approx(amount)
+
+
+def hardware_to_dict(hardware):
+    return fields_to_data(hardware, field_names(Hardware))
+
+
+def hardware_from_dict(data):
+    return Checker(field_shapes(PricedPlan)["hardware"])(data)
 
 
 def test_hardware_comes_back_from_json_as_it_was():

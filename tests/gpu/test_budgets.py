@@ -324,5 +324,5 @@ def test_a_loss_that_runs_out_of_memory_does_not_shrink_the_budget(dry):
             loss.backward()
     del loss
     model(rows()).sum().backward()
-    assert not fitting_of(model).current.planning.caution
+    assert not fitting_of(model).current.planning.extra_margin
     snugfit.release(model)

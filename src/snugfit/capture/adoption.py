@@ -50,7 +50,7 @@ def adopt(tape: Tape, tensors: Sequence[Tensor], site: Site) -> Slot | None:
 
 
 def blank_page(tape: Tape, tensors: Sequence[Tensor], nbytes: int, site: Site) -> Slot:
-    """For tensors on one storage of `nbytes`, wherever that is. The caller fills the page."""
+    """Makes an empty page of tensors that share a storage of `nbytes`. The caller fills it."""
     layout = Layout.of(tensors[0])._replace(device=tape.device)
     slot = Slot(Value(nbytes, Kind.PAGED, layout, site), storage_of(tensors[0]))
     _hollow(tape, slot, tensors)
@@ -65,7 +65,7 @@ def refill(slot: Slot) -> None:
 
 
 def claim(slot: Slot) -> None:
-    """For a placeholder that a recorded kernel makes."""
+    """Makes a page of a placeholder that a recorded kernel writes."""
     slot.value.kind, slot.deferred = Kind.PAGED, True
 
 

@@ -172,7 +172,7 @@ class Recorder(ThreadMode):
                         self._expose(tensor, use)
 
     def _expose(self, tensor: Tensor, use: Use) -> None:
-        """From here on, code that no recorder sees may write to the tensor."""
+        """Notes that code which no recorder sees may write to the tensor from here on."""
         tape, storage = self._tape, storage_of(tensor)
         self._obstruct("it takes the address of a tensor")
         if self._speculator:
@@ -539,7 +539,7 @@ class Recorder(ThreadMode):
 
 
 class UpdateRecorder(Recorder):
-    """For work on pages that builds no graph, such as an optimizer's step."""
+    """Records work on pages that builds no graph, such as an optimizer's step."""
 
     def _is_trifle(self, result: Layout) -> bool:
         """Optimizers count their steps in floats, and read them for each weight."""

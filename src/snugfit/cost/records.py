@@ -6,36 +6,14 @@ from collections.abc import Mapping
 from functools import cache, partial, reduce
 from operator import or_
 from types import UnionType
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from snugfit.cost.hardware import Hardware
 from snugfit.graph import Site, Step
-
-if TYPE_CHECKING:
-    from snugfit.cost.schema import Checker
 
 _STEPS = {step.__name__.lower(): step for step in get_args(Step)}
 # The fields that something is divided by, or that count at least one thing.
 _POSITIVE = ("rate", "rates", "hosts", "devices_per_host", "most_elements")
 _LARGEST = 10**30  # sums and products of such numbers stay finite
-
-
-def hardware_to_dict(hardware: Hardware) -> dict[str, Any]:
-    """Returns a device as data that `json.dumps` takes."""
-    return fields_to_data(hardware, field_names(Hardware))
-
-
-def hardware_from_dict(data: object) -> Hardware:
-    """Raises an `InputError` that names the field which is damaged."""
-    hardware: Hardware = _hardware_checker()(data)
-    return hardware
-
-
-@cache
-def _hardware_checker() -> "Checker":
-    from snugfit.cost.schema import Checker
-
-    return Checker(_shape(Hardware))
 
 
 @cache

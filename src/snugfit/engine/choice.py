@@ -55,7 +55,7 @@ class PlanInputs:
     def context(self) -> Hashable:
         """The limits and the modes, which a cached choice has to share."""
         planning, extra = self.planning, self.extra
-        limits = planning.capacity, planning.fullest, planning.for_tensors, self.tiler.state
+        limits = planning.capacity, planning.ceiling, planning.for_tensors, self.tiler.state
         modes = self.must_run, self.has_fitted, self.tape.is_paging, extra.drops_outputs
         return limits, modes, extra.optimizer_workspace is None
 
@@ -227,6 +227,6 @@ def _least_tiling(inputs: PlanInputs, tiled: TiledProgram, device: Device) -> Ti
     planning = inputs.planning
     if inputs.must_run or planning.limit is None:
         return inputs.tiler.least(tiled, device)
-    has_learnt = bool(planning.caution) if planning.repeatable else inputs.has_fitted
+    has_learnt = bool(planning.extra_margin) if planning.repeatable else inputs.has_fitted
     tiling = inputs.tiler.least(tiled, device) if has_learnt else None
-    return tiling if tiling and tiling.plan.planned_peak <= planning.fullest else None
+    return tiling if tiling and tiling.plan.planned_peak <= planning.ceiling else None

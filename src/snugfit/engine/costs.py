@@ -34,7 +34,7 @@ class Work(NamedTuple):
 
 
 class Costs:
-    """Each kind of call is measured in two steps, since its very first run is slow."""
+    """Measures each kind of call's time and workspace, in two steps: its first run is slow."""
 
     def __init__(self, machine: Machine, learns: bool = True) -> None:
         self._learns = learns

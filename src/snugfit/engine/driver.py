@@ -332,7 +332,7 @@ class Driver:
         if planning.limit is None and self.tracker.is_open:
             self._open_tracker()  # the budget may have risen
         if self.tracker.is_open:
-            is_within = plan.planned_peak <= planning.fullest
+            is_within = plan.planned_peak <= planning.ceiling
             self.machine.allocator.expect(plan.planned_peak, capped=is_within)
         if tiling:
             self.workspaces.end()

@@ -26,13 +26,13 @@ HEAVY = 2 / 3  # of a capacity; with more persistent memory, paging is tried bef
 _AUTO_HEADROOM, _LEAST_HEADROOM = 0.1, 256 * MiB  # for the loss, the data and the libraries
 _EFFORT = 0.02  # of the time of the ops that are planned
 _MOST_EFFORT = 3.0  # seconds
-_FIRST_CAUTION, _MOST_CAUTION = 32, 4  # one part of the budget in so many
+_FIRST_EXTRA_MARGIN, _MOST_EXTRA_MARGIN = 32, 4  # one part of the budget in so many
 _REMEMBERED_OPS = 20_000
 _NEAR, _TRIED, _ROOM_TO_GROW = 0.9, 2, 63 / 64
 
 
 class Planning:
-    """With no budget, it gives each step the least that it can run in."""
+    """Plans within a budget, or with none, in the least memory that each step can run in."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Planning:
         asked: int | None = None,
     ) -> None:
         self.limit, self.methods, self.repeatable = budget, methods, repeatable
-        self.caution = 0  # bytes that plans leave free, since steps have gone over or failed
+        self.extra_margin = 0  # bytes that plans leave free, since steps have gone over or failed
         self.overhead = 0  # bytes that the allocator cannot give to any plan
         self.asked = asked  # the budget, if the device had less than that free
         self.granted = 0  # bytes on top of the budget, for tensors that are the user's own
@@ -63,7 +63,7 @@ class Planning:
         """What a plan may fill."""
         if self.limit is None:
             return self._least + self.granted
-        unfilled = self._least_margin + self.overhead + self.caution
+        unfilled = self._least_margin + self.overhead + self.extra_margin
         return int(self.limit * (1 - self._margin_share)) - unfilled + self.granted
 
     @property
@@ -73,24 +73,24 @@ class Planning:
         return max(1, self.limit - fixed) if self.limit else 0
 
     @property
-    def fullest(self) -> int:
+    def ceiling(self) -> int:
         """What a plan may fill as a last resort. Under a cap, some margin has to be left."""
         if not self._is_capped:
             return self.budget
-        return self.capacity + self.caution + int(self.budget * self._margin_share / 2)
+        return self.capacity + self.extra_margin + int(self.budget * self._margin_share / 2)
 
     @property
     def for_copies(self) -> int:
         """What a plan and the copies that guards make may fill together."""
-        return min(self.fullest, (self.capacity + self.budget) // 2)
+        return min(self.ceiling, (self.capacity + self.budget) // 2)
 
     def budget_for(self, capacity: int) -> int:
-        unfilled = self._least_margin + self.overhead + self.caution
+        unfilled = self._least_margin + self.overhead + self.extra_margin
         return math.ceil((capacity + unfilled + 1) / (1 - self._margin_share))
 
-    def repeat(self, limit: int | None, caution: int) -> None:
-        """Makes the plans of another rank or an earlier run, given its budget and its caution."""
-        self.limit, self.caution, self.repeatable = limit, caution, True
+    def repeat(self, limit: int | None, extra_margin: int) -> None:
+        """Makes the plans of another rank or an earlier run, given its budget and margin."""
+        self.limit, self.extra_margin, self.repeatable = limit, extra_margin, True
 
     def with_capacity(self, capacity: int) -> "Planning":
         """Returns the planning for another budget, which shares this one's plans."""
@@ -105,12 +105,12 @@ class Planning:
         self.granted = nbytes
 
     def leave_free(self, nbytes: int) -> None:
-        self.caution += nbytes
+        self.extra_margin += nbytes
 
     def back_off(self) -> None:
         """Leaves twice as much free as before, since the allocator has refused an op."""
-        more = max(self.caution, self.budget // _FIRST_CAUTION)
-        self.caution = min(self.caution + more, self.budget // _MOST_CAUTION)
+        more = max(self.extra_margin, self.budget // _FIRST_EXTRA_MARGIN)
+        self.extra_margin = min(self.extra_margin + more, self.budget // _MOST_EXTRA_MARGIN)
 
     def end_step(self) -> None:
         self._least, self._last_least = 0, self._least or self._last_least
@@ -120,7 +120,7 @@ class Planning:
         self._least = self._least or self._last_least
 
     def plan(self, graph: Graph, device: Device, use_margin: bool = False) -> Plan | None:
-        room = self.fullest if use_margin else self.capacity
+        room = self.ceiling if use_margin else self.capacity
         plan = self.within(graph, device, room)
         return self.least(graph, device) if plan is None and self.limit is None else plan
 

@@ -102,7 +102,8 @@ class Session:
         return self._run_planned(function, args, kwargs, model, signature, unseen)
 
     def _run_eagerly(self, fit: Fit, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """It cannot be undone, so the ranks agree before it, unless it has its own collectives."""
+        """Runs a call as plain PyTorch. That cannot be undone, so the ranks agree before it,
+        unless it has collectives of its own."""
         if not self._coordinator.exchanges_in_forward:
             self._coordinator.agree()
         result = self._phases.eager.call(fit, function, args, kwargs)

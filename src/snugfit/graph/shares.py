@@ -39,7 +39,8 @@ def parts_of(flow: Dataflow, loop: Loop, sink: Sink, ranks: int) -> list[tuple[l
 
 
 def shares_of(flow: Dataflow, loop: Loop, ranks: int) -> dict[int, Shares]:
-    """By buffer. Results that are merged end up whole on every rank, and are left out."""
+    """Returns which rank makes which box of each result. Merged ones are whole on every rank,
+    and are left out."""
     found = {}
     for sink in (sink for sink in loop.sinks if not sink.merges):
         parts = parts_of(flow, loop, sink, ranks)

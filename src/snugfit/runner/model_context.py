@@ -90,7 +90,10 @@ class ModelContext:
                 fitting.release()
 
     def state(self) -> dict[str, Any]:
-        learnt = {"caution": self._session.planning.caution, "paged": self._session.pager.is_on}
+        learnt = {
+            "caution": self._session.planning.extra_margin,
+            "paged": self._session.pager.is_on,
+        }
         return self.limits | self._conditions() | learnt
 
     def _conditions(self) -> dict[str, Any]:

@@ -58,14 +58,14 @@ class SpatialPlanning:
                 described = [*_described(inputs)]
             except SourceError as error:
                 self.ranks.fail(error)
-            mine = described, planning.limit, planning.caution, states
-            samples, limits, cautions, all_states = zip(
+            mine = described, planning.limit, planning.extra_margin, states
+            samples, limits, margins, all_states = zip(
                 *self.ranks.gather("their sample", mine), strict=True
             )
             _check_same(samples)
             if None in limits and any(limits):
                 raise ValueError(f'split="space" takes "min" on all ranks or on none: {limits}')
-            planning.repeat(limits[0] and min(limits), max(cautions))
+            planning.repeat(limits[0] and min(limits), max(margins))
             for generator, state in zip(generators, all_states[0], strict=True):
                 generator.set_state(torch.from_numpy(state))
 

@@ -37,7 +37,7 @@ class Owner(Protocol):
         """Hands the step over to the recorder. `node` is about to run, if in a backward pass."""
 
     def end_warm_step(self, trained: bool) -> None:
-        """Its backward pass has ended, or its graph has been dropped."""
+        """Ends a step whose backward pass is over, or whose graph has been dropped."""
 
 
 class _Run(NamedTuple):
