@@ -1,5 +1,6 @@
 """The peak of a step, as torch's own profiler sees it."""
 
+import gc
 from itertools import accumulate
 
 import torch
@@ -13,6 +14,7 @@ def allocator_peak(step, *standing):
     before = sum(
         {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
     )
+    gc.collect()  # or what an earlier profile saw allocated could be subtracted from this one
     with torch.profiler.profile(profile_memory=True) as profiler:
         torch.autograd._enable_record_function(False)  # events for ops would only take time
         try:

@@ -1,5 +1,6 @@
 """A warm tile loop waits for the device at most once, and still skips zeros and background."""
 
+from functools import partial
 from math import inf
 from unittest import mock
 
@@ -39,7 +40,7 @@ def gradients(model, x):
     return [weight.grad.nan_to_num(77, 77, 77) for weight in model.parameters()]
 
 
-def tiled_step(stub, pool, x, wrap=torch.clone, in_memory=True, steps=1):
+def tiled_step(stub, pool, x, wrap=torch.clone, in_memory=True, steps=1, seed=1):
     """Returns the last step's FLOPs, and the waits of each of its loops."""
     flops, waits, compute, run = [], [], TileKernel.compute, LoopRunner.run
 
@@ -52,7 +53,7 @@ def tiled_step(stub, pool, x, wrap=torch.clone, in_memory=True, steps=1):
             run(runner)
         waits.append(counts["host_waits"])
 
-    with float64(), random_tiles(1, in_memory):
+    with float64(), random_tiles(seed, in_memory):
         model, x = network(pool).cuda().eval(), x.double().cuda()
         want = gradients(model, x)
         snugfit.fit(model, "256MiB", spill_dir=None)
@@ -85,9 +86,9 @@ def test_a_warm_loop_waits_at_most_once(stub, pool, wrap, in_memory):
 def test_tiles_with_no_gradient_are_skipped_unless_they_are_not_finite(stub, in_memory):
     spoilt = noise()
     spoilt[..., 100, 20] = inf
-    flops = [
-        tiled_step(stub, nn.AdaptiveMaxPool2d, x, in_memory=in_memory)[0] for x in (noise(), spoilt)
-    ]
+    step = partial(tiled_step, stub, nn.AdaptiveMaxPool2d, in_memory=in_memory)
+    # The saving depends on the grid, which is random.
+    flops = [sum(step(x, seed=seed)[0] for seed in range(1, 5)) for x in (noise(), spoilt)]
     assert flops[0] < 0.8 * flops[1]
 
 
