@@ -245,3 +245,21 @@ def test_accumulating_takes_no_second_copy_of_all_gradients():
     x = torch.empty(4000, 768, device="meta")  # 12 MiB, beside 72 of weights and gradients
     whole = Net(lambda net, x: net.layers(x).square().mean(), layers=model)
     assert snugfit.plan(whole, (x,), budget="110MiB", disk_budget=0).tiles > 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("when", ["before the model's nodes", "after them"])
+def test_a_hook_outside_the_model_changes_a_weight(when, seed):
+    def program(fit):
+        layers = (part for _ in range(3) for part in (nn.Linear(8, 8), nn.Tanh()))
+        model, x = fit(nn.Sequential(*layers)), torch.randn(200, 8, requires_grad=True) * 1
+
+        def change(_):
+            model[2].weight.data.add_(0.01)
+
+        output = model(x) + 1
+        (x if when == "after them" else output).register_hook(change)
+        output.cos().mean().backward()
+        return state_of(model)
+
+    close_when_tiled(program, seed)

@@ -24,6 +24,14 @@ def test_the_copies_of_guards_stay_within_a_full_budget(seed, earlier_garbage_st
     assert not counts["refused"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [46, 101], ids=["dead tensors at the start", "a second pass"])
+def test_many_calls_stay_within_a_full_budget(seed, earlier_garbage_stays):
+    counts = check(seed, "many calls")
+    assert not counts["over the budget"]
+    assert not counts["refused"]
+
+
 @pytest.mark.parametrize("way", WAYS[1:])
 @pytest.mark.parametrize(
     "seeds", [range(4, 7), pytest.param(range(7, 27), marks=pytest.mark.slow)], ids=str

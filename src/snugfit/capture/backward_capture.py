@@ -11,15 +11,16 @@ from torch import Tensor
 
 from snugfit._torch import autograd
 from snugfit._torch.autograd import sequence_of
-from snugfit._torch.dispatch import no_torch_function
+from snugfit._torch.dispatch import OpOverload, no_torch_function
 from snugfit._torch.engine_proxy import Pass
 from snugfit.capture import barriers
 from snugfit.capture.backward_inference import derivative_of
 from snugfit.capture.derivatives import Derivative
-from snugfit.capture.operators import tensors_among
+from snugfit.capture.operators import describe, tensors_among, written
 from snugfit.capture.recorder import Args, Kwargs, Recorder
 from snugfit.capture.saving import Saver
 from snugfit.capture.tape import SyncPoint
+from snugfit.capture.tensors import is_ordinary, storage_key
 from snugfit.graph import Site
 
 
@@ -57,10 +58,22 @@ class _PassRecorder(Recorder):
             waiting = [tensor for tensor in tensors if self.awaits(tensor)]
         # Nodes that feed leaves have the highest number; those of an inner pass are new.
         is_late = node is None or sequence_of(node) >= self.origins.first
-        if (node and derivative_of(node) in self._ours) or (waiting and is_late):
+        is_ours = node and derivative_of(node) in self._ours
+        if is_ours or (waiting and is_late) or self._changes_an_operand(op, args, kwargs):
             for tensor in tensors:
                 barriers.read_elsewhere(tensor, self)
             return super().__torch_dispatch__(op, types, args, kwargs)
         for tensor in waiting:
             self.before_reading(tensor)
         return op(*args, **kwargs)
+
+    def _changes_an_operand(self, op: Any, args: Args, kwargs: Kwargs) -> bool:
+        """Returns whether an op writes to what kernels have yet to read, or may read again."""
+        if not isinstance(op, OpOverload):
+            return False
+        with no_torch_function():
+            targets = filter(
+                is_ordinary, written(describe(op, self._tape.device.type), args, kwargs)
+            )
+            slots = [self._tape.slots.get(storage_key(target)) for target in targets]
+        return any(slot and slot.feeds for slot in slots)

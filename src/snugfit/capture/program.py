@@ -122,7 +122,7 @@ class Builder:
             prediction = kernel.prediction
             replayable = kernel.replayable and all(map(self.is_available, kernel.reads))
             replayable &= not any(v.gone and v.kind is Kind.PAGED for v in kernel.reads)
-            if pinned and not kernel.done:
+            if pinned:
                 replayable &= pinned.isdisjoint(kernel.writes)
             reads = tuple(dict.fromkeys(map(self.number, kernel.reads)))
             if not (kernel.done or replayable):

@@ -121,5 +121,7 @@ def _unmarked(tensors: list[Tensor]) -> Iterator[None]:
         yield
     finally:
         for tensor, owner in marked.items():
-            if not has_data(storage_of(tensor)):
+            with no_subclass_function():  # or its class would make a read of this
+                is_lazy = not has_data(storage_of(tensor))
+            if is_lazy:
                 StandIn.mark(tensor, owner)

@@ -39,6 +39,7 @@ class BackwardHooks:
         self._driver, self._saver, self._resume, self._ended = driver, saver, resume, ended
         self._pass: int | None = None
         self._visited: list[Derivative] = []  # in this pass, the running one last
+        self._last_pass: set[int] = set()  # the sequence numbers of its nodes
         self._planned: list[Derivative] = []  # still to come, the next one last
         self._planned_by: object = None
         self._measuring: Derivative | None = None
@@ -171,7 +172,10 @@ class BackwardHooks:
         driver, current = self._driver, self._visited[-1]
         driver.stop()
         self._planned, self._planned_by, self._measuring = [], None, None
-        coming = {node for node in driver.tape.expected() if node.sequence < current.sequence}
+        expected = list(driver.tape.expected())
+        if current.sequence in self._last_pass:  # a kept graph is likely to be run as it was before
+            expected += (it for it in driver.tape.derivatives() if it.sequence in self._last_pass)
+        coming = {node for node in expected if node.sequence < current.sequence}
         stack = [*self._visited, *coming]
         while stack:
             for target, *_ in stack.pop().flows:
@@ -194,6 +198,7 @@ class BackwardHooks:
 
     def abandon(self) -> None:
         """Nodes that a pass has left out are not expected to run in the next one either."""
+        self._last_pass = {node.sequence for node in self._visited}
         self._pass, self._visited, self._planned = None, [], []
         self._planned_by = self._measuring = None
         self._driver.stop()

@@ -150,7 +150,9 @@ def _is_plain(slot: Slot) -> bool:
 def _worth_a_copy(driver: Driver, slots: list[Slot]) -> frozenset[Value]:
     """Stand-ins may be read after the weights have changed, so a copy is safer than a recipe."""
     room = sum(tier.capacity for tier in driver.machine.describe(0).tiers)
-    values = frozenset(slot.value for slot in slots)
+    to_come = {value for kernel in driver.tape.pending() for value in kernel.writes}
+    # What an earlier plan has made, it may have dropped since, and then it needs its recipe.
+    values = frozenset(slot.value for slot in slots if slot.value in to_come)
     return values if room > 2 * sum(value.nbytes for value in values) else frozenset()
 
 

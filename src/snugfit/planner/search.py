@@ -34,7 +34,8 @@ def plan_within(
     """
     if plain_peak(graph) <= budget:
         nothing = Policy(offload=False, recompute=False)
-        if found := attempt(Problem(graph, list(graph.pending), device), budget, nothing):
+        found = attempt(Problem(graph, list(graph.pending), device), budget, nothing)
+        if found and found[1].planned_peak <= budget:  # it also counts what is dead at its start
             return _proved(found[1], budget, device)
     lean = cache(partial(choose_order, graph))
     plan = _best_order(graph, lean, budget, device, methods, effort)
