@@ -25,7 +25,7 @@ def test_the_copies_of_guards_stay_within_a_full_budget(seed, earlier_garbage_st
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [46, 101], ids=["dead tensors at the start", "a second pass"])
+@pytest.mark.parametrize("seed", [46, 101], ids=["dead at the start", "a second pass"])
 def test_many_calls_stay_within_a_full_budget(seed, earlier_garbage_stays):
     counts = check(seed, "many calls")
     assert not counts["over the budget"]

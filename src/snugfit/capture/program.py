@@ -226,6 +226,10 @@ class Builder:
         if optimizer_workspace is not None:
             costs = {"workspace": optimizer_workspace, "seconds": 0.0, "site": Site("optimizer")}
             self.ops.append(Op("step", phase=Phase.BACKWARD, **costs))  # type: ignore[arg-type]
+        if request.keep_graph:  # the next pass starts from such gradients, before it can evict
+            present = {*self.resident, *(buffer for op in self.ops for buffer in op.writes)}
+            reads = [buffer for buffer in seeds if buffer in present]
+            self.ops.append(Op("the next loss", tuple(reads), (), Phase.BACKWARD, seconds=0.0))
         return claimed
 
     def drop_outputs(self) -> None:
