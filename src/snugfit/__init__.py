@@ -9,7 +9,7 @@ from snugfit.regions import RegionSource
 if TYPE_CHECKING:
     from snugfit.analysis.api import devices, plan
     from snugfit.analysis.ops import ops
-    from snugfit.api import fit, profile, register_rule, release, report, write
+    from snugfit.api import budget, fit, profile, register_rule, release, report, write
     from snugfit.checkpoint import load, save
     from snugfit.reports import Analysis
     from snugfit.runner import Runner
@@ -20,6 +20,7 @@ __all__ = [
     "BudgetWarning",
     "RegionSource",
     "Runner",
+    "budget",
     "devices",
     "fit",
     "load",

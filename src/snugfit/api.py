@@ -1,7 +1,7 @@
 """The functions that `snugfit` exports."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,12 +16,15 @@ from snugfit.capture.sources import Writer
 from snugfit.capture.stand_in import owner_of
 from snugfit.engine.options import (
     Size,
-    check_optimizer,
     device_of,
+    models_in,
     module_of,
+    optimizers_of,
     read_options,
 )
 from snugfit.engine.profiler import Profiler
+from snugfit.fitting import active
+from snugfit.fitting.block import Budget
 from snugfit.fitting.fitted import Fitting, fitting_of
 from snugfit.reports import Report
 
@@ -29,12 +32,13 @@ Model = TypeVar("Model", bound=nn.Module)
 DeviceName = str | int | torch.device
 
 
+@active.outside()
 def fit(
     model: Model,
     budget: Size = "auto",
     *,
     device: DeviceName | None = None,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     criterion: nn.Module | None = None,
     methods: Iterable[str] | None = None,
     spill_dir: str | os.PathLike[str] | None = None,
@@ -44,10 +48,14 @@ def fit(
 ) -> Model:
     """Makes `model` run within `budget`, with the same results. Changes it, and returns it.
 
+    The budget covers the model's methods and submodules, what is computed from their results, and
+    the optimizers of its parameters. For several models, use `snugfit.budget`.
+
     Args:
         budget: bytes, text such as "8GiB", "auto" for what is free now, or "min".
         device: where to run; the model is moved there. By default, where it is.
-        optimizer: its state and its update count towards the budget, and are paged if need be.
+        optimizer: one or a list, for which the first step keeps room. Any other that steps the
+            model's parameters comes within the budget at its first step.
         criterion: a loss module, whose work is planned with the model's.
         methods: any of "offload", "recompute" and "tile". By default, all.
         spill_dir: a folder on a disk. By default, the temporary folder.
@@ -59,13 +67,13 @@ def fit(
     the model is called. Fitting a model again replaces its settings.
     """
     module = module_of("model", model)
-    check_optimizer(optimizer)
+    optimizers = optimizers_of(optimizer)
     loss = None if criterion is None else module_of("criterion", criterion)
     options = read_options(budget, methods, spill_dir, host_budget, disk_budget, write_price)
     supported(device_of(module) or "cpu")
     target = None if device is None else supported(device)
     earlier = fitting_of(module)
-    fitting = Fitting(module, options, optimizer, loss, earlier.profiler if earlier else None)
+    fitting = Fitting(module, options, optimizers, loss, earlier.profiler if earlier else None)
     last_session = earlier and earlier.current
     if earlier:
         earlier.release()
@@ -80,11 +88,48 @@ def fit(
     return model
 
 
-def report(model: nn.Module) -> Report:
-    """Returns the figures of the last completed training step."""
-    fitting = _fitting(model)
-    if not (found := fitting.current and fitting.current.steps.report):
-        raise RuntimeError("no training step has been completed; run a forward and a backward pass")
+def budget(
+    size: Size,
+    *models: object,
+    device: DeviceName | None = None,
+    methods: Iterable[str] | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+    host_budget: Size | None = None,
+    disk_budget: Size | None = None,
+    write_price: float | None = None,
+) -> Budget:
+    """Returns a context manager in which all of this thread's PyTorch shares one budget.
+
+    Args:
+        size: bytes, text such as "8GiB", "auto" for what is free on entry, or "min".
+        models: modules, or objects that hold modules, such as a diffusers pipeline. They are moved
+            or paged on entry. Any other weight joins when it is first used.
+        device: where to run; `models` are moved there. By default, the first accelerator that the
+            program uses, or else the CPU.
+
+    The other options are those of `fit`.
+    """
+    options = read_options(size, methods, spill_dir, host_budget, disk_budget, write_price)
+    modules = dict.fromkeys(module for holder in models for module in models_in(holder))
+    return Budget(options, list(modules), None if device is None else supported(device))
+
+
+def report(model: nn.Module | Budget, *, inference: bool = False) -> Report:
+    """Returns the figures of a block of `budget`, or of a fitted model's last training step.
+
+    With `inference`, or before any training step, they are of its last call with no backward pass.
+    """
+    if isinstance(model, Budget):
+        return model.report()
+    session = _fitting(model).current
+    if not (found := session and (None if inference else session.steps.report)):
+        found = session and session.steps.inference
+    if not found:
+        raise RuntimeError(
+            "no inference call has been completed; call the model under torch.no_grad()"
+            if inference
+            else "no training step has been completed; run a forward and a backward pass"
+        )
     return found
 
 
@@ -102,6 +147,7 @@ def _fitting(model: nn.Module) -> Fitting:
     return fitting
 
 
+@active.outside()
 def release(model: nn.Module) -> None:
     """Makes `model` plain PyTorch again, and frees snugfit's memory, threads and files.
 
@@ -114,6 +160,7 @@ def release(model: nn.Module) -> None:
         fitting.release(unpage=True)
 
 
+@active.outside()
 def write(output: Tensor, array: Any) -> None:
     """Does `array[...] = output` box by box, so that an output may be larger than the budget.
 

@@ -1,6 +1,7 @@
 """What snugfit asks of autograd's engine and of torch's compilers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -22,9 +23,28 @@ expected_gradients: Callable[[Any], Any] = attrgetter("_input_metadata")
 saved_by_function: Callable[[Any], Any] = attrgetter("_raw_saved_tensors")
 
 
-def packs_with(pack: Callable[..., Any]) -> bool:
+def pack_hook() -> Callable[..., Any] | None:
+    """Returns the hook that packs the tensors that autograd saves, if there is one."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is None or hooks[0] == pack
+    return hooks and hooks[0]  # type: ignore[return-value]
+
+
+def is_checkpointing() -> bool:
+    """Returns whether the caller is inside `torch.utils.checkpoint` with `use_reentrant=False`."""
+    return getattr(pack_hook(), "__module__", None) == "torch.utils.checkpoint"
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Turns the innermost hooks off."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks:
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        if hooks:
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def reaches_all_leaves() -> bool:
@@ -46,13 +66,19 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return dict(module.named_children()).get("_orig_mod", module)
 
 
+def is_in_function() -> bool:
+    """Returns whether the caller is in an autograd function, which turns forward gradients off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def may_be_replayed() -> bool:
     """Returns whether the caller is inside `torch.utils.checkpoint`, of either kind."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
-        return True
-    # The forward pass of an autograd function turns forward gradients off.
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_function() or is_checkpointing()
+
+
+def module_of_function(node: Any) -> str:
+    """Returns the Python module that defines the autograd function of a node."""
+    return str(node._forward_cls.__module__)
 
 
 def packed_by(node: Any) -> list[Any]:

@@ -81,7 +81,7 @@ class _Proxy:
 def _search(roots: Sequence[Any], creates_graph: bool) -> tuple[list[Wrapper], Reach]:
     with torch._C.DisableTorchFunction():
         stack: list[Node] = [it.grad_fn if isinstance(it, Tensor) else it.node for it in roots]
-    is_shallow = all(wrapper.hides_graph for wrapper in _active)
+    is_shallow = not creates_graph and all(wrapper.hides_graph for wrapper in _active)
     seen: set[Node] = {None}
     wrappers: dict[Wrapper, None] = {}
     reach = Reach([], [], creates_graph)

@@ -1,11 +1,16 @@
-"""The base class of snugfit's dispatch modes, and those that are recording in each thread."""
+"""The stacks of dispatch modes and function modes, and the recorders of each thread."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from torch._C import _len_torch_dispatch_stack
+from torch._C import (
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
+)
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 
@@ -34,6 +39,27 @@ def without_modes() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+
+
+def _take_function_modes() -> list[Any]:
+    return [_pop_torch_function_stack() for _ in range(_len_torch_function_stack())][::-1]
+
+
+def add_function_mode(mode: object, position: int | None = None) -> None:
+    """Puts a function mode on this thread's stack, by default at the top."""
+    modes = _take_function_modes()
+    modes.insert(len(modes) if position is None else position, mode)
+    for each in modes:
+        _push_on_torch_function_stack(each)
+
+
+def remove_function_mode(mode: object) -> int | None:
+    """Takes a function mode from anywhere on this thread's stack. Returns its position, if any."""
+    modes = _take_function_modes()
+    for each in modes:
+        if each is not mode:
+            _push_on_torch_function_stack(each)
+    return next((at for at, each in enumerate(modes) if each is mode), None)
 
 
 class ThreadMode(TorchDispatchMode):

@@ -26,11 +26,13 @@ from snugfit.backends import accelerators
 from snugfit.cost import Hardware
 from snugfit.engine.options import Size, device_of, read_options
 from snugfit.errors import InputError
+from snugfit.fitting import active
 from snugfit.paging.offload_policy import is_in_a_file
 from snugfit.reports import Analysis
 from snugfit.runtime.spill_file import spill_folder
 
 
+@active.outside()
 def plan(
     model: ModelOrName,
     args: Tensor | str | Iterable[Any] = (),

@@ -141,7 +141,7 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
     )
     pager: PagedStep = PagedStep(driver, model, weights, job.optimizer, job.training)
     pager.footprint.count_buckets(lambda _: (0, job.for_ranks))
-    driver.page_with(pager.start)
+    driver.free_memory_with(pager.start)
     if machine.backend.shares_ram:
         driver.reserve(sum(map(resident_bytes, inputs)))
     tape = driver.tape

@@ -17,11 +17,13 @@ from snugfit.cost import Chip, Hardware
 from snugfit.engine.options import read_options
 from snugfit.engine.planning import planning_for
 from snugfit.errors import InputError
+from snugfit.fitting import active
 from snugfit.reports.ops import OpTable
 
 _RUNS_ON = {Chip.CPU: "cpu", Chip.GPU: "cuda"}
 
 
+@active.outside()
 def ops(
     model: ModelOrName | None = None,
     args: Tensor | str | Iterable[Any] = (),

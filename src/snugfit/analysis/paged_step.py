@@ -68,7 +68,8 @@ class PagedStep:
         self._holder = _holder(model, twins, self._tape.device)  # the footprint refers to it weakly
         machine, planning = driver.machine, driver.planning
         may_tile = "tile" in planning.methods
-        self.footprint = Footprint([self._holder], self._optimizer, machine.device, may_tile)
+        optimizers = [self._optimizer] if self._optimizer else []
+        self.footprint = Footprint([self._holder], optimizers, machine.device, may_tile)
         self._policy = OffloadPolicy(self.footprint, self._tape, machine, planning, is_dry=True)
         self._pager = Pager(driver, self.footprint, self._policy, _refuse, settings.bare)
 

@@ -92,7 +92,8 @@ def _first_states(optimizer: Optimizer, device: torch.device) -> dict[Tensor, An
         layouts = {it: Layout.of(it) for it in group["params"] if it.requires_grad}
         samples = {layout: like(it).requires_grad_() for it, layout in layouts.items()}
         trial, tape = _like(optimizer, [{**group, "params": [*samples.values()]}]), Tape(device)
-        with UpdateRecorder(tape, Sites(), refuse, lambda tensor: tensor).recording():
+        recorder = UpdateRecorder(tape, Sites(), refuse, lambda tensor: tensor)
+        with recorder.recording(), recorder:
             for sample in samples.values():
                 sample.grad = torch.zeros_like(sample)
             step(trial)

@@ -16,6 +16,10 @@ class Allocator(ABC):
     can_refuse = False  # whether a request past the budget fails, as opposed to going over
     margin_share = 1 / 32  # of a budget, for alignment, fragmentation and staging buffers
     least_margin = 16 * KiB  # on top of that, for scalars and for rounding small blocks up
+    is_contended = False  # another thread's work allocates too, so that no peak can be told
+
+    def set_contended(self, is_contended: bool) -> None:
+        self.is_contended = is_contended
 
     @abstractmethod
     def live(self) -> int:

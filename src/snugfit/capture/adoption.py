@@ -20,9 +20,11 @@ _NO_DATA = (
 )
 
 
-def adopt(tape: Tape, tensors: Sequence[Tensor], site: Site) -> Slot | None:
-    """For real tensors on one storage, which the page then holds. What has been recorded of them
-    reads the page from here on. None while a recorded change of them has yet to run."""
+def adopt(
+    tape: Tape, tensors: Sequence[Tensor], site: Site, kind: Kind = Kind.PAGED
+) -> Slot | None:
+    """Makes a page, or an activation, of real tensors on one storage. What has been recorded of
+    them reads that from here on. Returns None while a recorded change of them has yet to run."""
     storage = storage_of(tensors[0])
     slot = tape.slots.get(key_of(storage))
     if slot and slot.value in tape.archive.read:
@@ -33,8 +35,9 @@ def adopt(tape: Tape, tensors: Sequence[Tensor], site: Site) -> Slot | None:
         slot = Slot(Value(storage.nbytes(), Kind.PAGED, Layout.of(tensors[0])), storage)
     tape.slots.pop(key_of(storage), None)
     tape.held.pop(key_of(storage), None)
+    tape.live.forget([key_of(storage)])
     page = slot.value
-    page.kind, page.layout, page.site, page.key = Kind.PAGED, Layout.of(tensors[0]), site, 0
+    page.kind, page.layout, page.site, page.key = kind, Layout.of(tensors[0]), site, 0
     page.storage, page.version_counter, page.version = storage, None, None
     _hollow(tape, slot, tensors)
     tape.forget_changes(slot)

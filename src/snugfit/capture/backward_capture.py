@@ -25,14 +25,15 @@ from snugfit.graph import Site
 
 
 class BackwardCapture(NamedTuple):
-    """Marks the derivatives of a step whose backward pass has to be recorded. `handle` gets a pass,
-    its leaves, and whether it is to build a graph of its own."""
+    """Marks the derivatives of a step whose backward pass has to be recorded. `handle` gets a pass
+    and its leaves."""
 
-    handle: Callable[[Pass, list[Tensor], bool], Any]
+    handle: Callable[[Pass, list[Tensor]], Any]
 
 
 def record_pass(run: Pass, saver: Saver, flush: Callable[[SyncPoint], None]) -> Any:
-    with saver.while_recording(), _PassRecorder(saver, flush).recording():
+    recorder = _PassRecorder(saver, flush)
+    with saver.while_recording(), recorder.recording(), recorder:
         return run()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from snugfit._torch.autograd import expected_gradients, packed_by, sequence_of
+from snugfit._torch.autograd import expected_gradients, module_of_function, packed_by, sequence_of
 from snugfit.capture.backward_pass import BackwardPass
 from snugfit.capture.derivatives import Derivative, Elsewhere, Flow, Leaf, Port, Seed, Target
 from snugfit.capture.formulas import Formulas, Node, Question, Wanted
@@ -30,6 +30,10 @@ class Origins:
     foreign: set[int] = field(default_factory=set)  # the model itself packs what these save
     # The ops that ran from its making to that of the next one. None stands for an unknown op.
     ops: dict[int, list[Hashable]] = field(default_factory=dict)
+
+    def include(self, sequence: int) -> None:
+        """Counts a node as the call's own, though it may have been made just before that began."""
+        self.first = min(self.first, sequence)
 
 
 class BackwardInference(BackwardPass[Fresh]):
@@ -72,6 +76,7 @@ class BackwardInference(BackwardPass[Fresh]):
             return
         self._site = node.site = origins.sites.get(node.sequence, self._site)
         is_callable = not (isinstance(real, BackwardCFunction) or node.sequence in origins.foreign)
+        node.runs_python = not is_callable and (node.sequence in origins.foreign or _is_users(real))
         ops = origins.ops.get(node.sequence) if is_callable else None
         question = Question(node.name, (*arrived.items(),), tuple([edge[2] for edge in edges]))
         saves = list(map(self._unwrap, packed_by(real)))
@@ -108,6 +113,10 @@ class BackwardInference(BackwardPass[Fresh]):
 def derivative_of(node: Node) -> Derivative | None:
     note = node.metadata.get(_NOTE)
     return note if isinstance(note, Derivative) else None
+
+
+def _is_users(function: Node) -> bool:
+    return not module_of_function(function).startswith(("torch.nn.", "snugfit."))
 
 
 def _wanted(node: Node, port: int) -> Wanted | None:

@@ -5,7 +5,7 @@ The patches are installed while any thread records, and affect only the threads 
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import lru_cache, wraps
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ import torch
 import torch.utils.dlpack
 from torch import Tensor
 
-from snugfit._torch import profiling
+from snugfit._torch import autograd, profiling
 from snugfit._torch.dispatch import layer_functions
 from snugfit._torch.modes import is_recording, thread
 from snugfit._torch.patches import Patches
@@ -109,6 +109,8 @@ def _install() -> None:
         _patches.replace(owner, name, wrapper)
     methods = {name: vars(torch.Generator).get(name) for name in _GENERATOR_METHODS}
     _patches.replace_generator_methods({k: _guarded_state(it) for k, it in methods.items() if it})
+    graph, name = torch.autograd.graph, "disable_saved_tensors_hooks"
+    _patches.replace(graph, name, _without_our_hooks(getattr(graph, name)))
     _patches.disable_compiler(is_recording)
     _patches.report_dispatch_mode(is_recording)
 
@@ -165,5 +167,19 @@ def _guarded_state(method: Callable[..., Any]) -> Callable[..., Any]:
         for listener in thread.recorders:
             listener.before_random_state(generator)
         return method(generator, *args, **kwargs)
+
+    return guard
+
+
+@lru_cache(_WRAPPERS)
+def _without_our_hooks(disable: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the context in which `torch.func.grad` refuses saved-tensor hooks."""
+
+    @contextmanager
+    @wraps(disable)
+    def guard(message: str) -> Iterator[None]:
+        is_ours = thread.recorders and not autograd.is_checkpointing()
+        with autograd.without_saved_tensor_hooks() if is_ours else nullcontext(), disable(message):
+            yield
 
     return guard

@@ -1,11 +1,13 @@
 """Captures one call: records its forward pass, then infers the shapes of its backward pass."""
 
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from snugfit import system
 from snugfit._torch import profiling
@@ -32,32 +34,35 @@ def capture(
 ) -> tuple[Any, Nodes]:
     """Returns the function's result, made of placeholders, and its new autograd nodes."""
     recorder = Recorder(saver.tape, sites, flush, saver.pack)
-    result = record(function, args, kwargs, recorder, saver)
+    with recording(recorder, saver):
+        result = record(partial(function, *args, **kwargs), recorder, saver)
     return result, infer_backward(saver, results_with_graphs(result, saver.tape), recorder.origins)
 
 
-def record(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    recorder: Recorder,
-    saver: Saver,
-    warm: Warm | None = None,
-    log: OpLog | None = None,
-) -> Any:
-    """Calls the function under the recorder, which with `warm` stands by for as long as it can."""
-    hooks = warm or saver
+@contextmanager
+def recording(recorder: Recorder, saver: Saver, log: OpLog | None = None) -> Iterator[None]:
+    """Spans one call, within which `record` may be used any number of times."""
     with saver.while_recording(log):
         recorder.watch_earlier_calls()
-        with (
-            recorder.recording(),
-            torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack),
-            warm.following() if warm else nullcontext(),
-        ):
-            result = function(*args, **kwargs)
-            if warm and warm.is_following:
-                warm.finish(result)
-            return result
+        with recorder.recording():
+            yield
+
+
+def record(
+    function: Callable[[], Any], recorder: Recorder, saver: Saver | None, warm: Warm | None = None
+) -> Any:
+    """Calls the function under the recorder, which with `warm` stands by for as long as it can.
+    With no `saver`, the saved-tensor hooks stay as they are."""
+    hooks = warm or saver
+    with (
+        recorder,
+        saved_tensors_hooks(hooks.pack, hooks.unpack) if hooks else nullcontext(),
+        warm.following() if warm else nullcontext(),
+    ):
+        result = function()
+        if warm and warm.is_following:
+            warm.finish(result)
+        return result
 
 
 def results_with_graphs(result: Any, tape: Tape) -> list[Tensor]:

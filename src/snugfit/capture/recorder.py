@@ -109,6 +109,7 @@ class Recorder(ThreadMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Spans a recording. Ops are recorded only while the recorder itself is entered too."""
         self._is_live = True
         try:
             # A backward pass in here must not move to autograd's threads, which have no barriers.
@@ -117,7 +118,6 @@ class Recorder(ThreadMode):
                 nullcontext() if self.began_warm else system.fewer_collections(),
                 profiling.hidden(),
                 barriers.guarded(self),
-                self,
             ):
                 yield
         finally:
@@ -235,7 +235,7 @@ class Recorder(ThreadMode):
             self._busy = was_busy
 
     def _dispatch(self, op: OpOverload, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if not autograd.packs_with(self._pack):
+        if not self._backward and autograd.pack_hook() != self._pack:
             self._obstruct("it has saved-tensor hooks of its own, as activation checkpointing does")
             self.origins.foreign.update((autograd.next_sequence() - 1, autograd.next_sequence()))
         tensors = tensors_among(args, kwargs)

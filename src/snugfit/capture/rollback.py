@@ -27,12 +27,12 @@ class Rollback:
         ]
 
     def counters(self) -> list[tuple[int, str]]:
-        """Returns the integer attributes that have changed, each with the `id` of its module."""
+        """Returns the numeric attributes that have changed, each with the `id` of its module."""
         attributes = self._model.attributes
         if all(map(is_, now := attributes.current_items(), attributes.items)):
             return []
         entries = zip(attributes.places(), attributes.items, now, strict=True)
-        return [place for place, a, b in entries if type(a) is type(b) is int and a != b]
+        return [place for place, a, b in entries if type(a) is type(b) in (int, float) and a != b]
 
     def restore(self) -> None:
         for snapshot in self._model.snapshots:

@@ -18,7 +18,7 @@ from snugfit.capture.values import Slot
 _DEVICE_ARRAYS = "cupy", "warp", "numba.cuda"
 
 
-def possibly_shared(model: ModelState, arguments: list[Any], slots: Mapping[int, Slot]) -> set[int]:
+def possibly_shared(model: ModelState, arguments: Any, slots: Mapping[int, Slot]) -> set[int]:
     """Returns the storage keys of such tensors. Call this before anything takes views of them.
 
     DLPack leaves no mark on a tensor that it exports, only a reference, so any other reference is

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain, compress
-from operator import attrgetter, methodcaller
+from numbers import Real
+from operator import and_, attrgetter, gt, methodcaller, not_
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.modules import forward_hook_tables
@@ -16,11 +18,14 @@ from snugfit.capture.tensors import tensors_in
 # What is noted of each weight.
 _FACTS: list[Callable[[Any], Any]] = [id, type, methodcaller("numel")]
 _FACTS += map(attrgetter, ("dtype", "requires_grad"))
+_NUMBERS = frozenset((bool, int, float))
+_SETTINGS = _NUMBERS | {tuple, list}
+_DEEPEST, _LONGEST = 2, 8  # a longer container is taken to hold data, and no sizes
 
 
 class Signature(NamedTuple):
     kind: Hashable  # all that decides what is run, except for these two:
-    numbers: tuple[int, ...]  # the arguments that are whole numbers
+    numbers: Hashable  # in arguments and attributes; any of them may set a size
     sizes: tuple[int, ...]  # of the tensors among the arguments
 
 
@@ -33,13 +38,13 @@ class CallGuards:
         self, root: nn.Module, model: ModelState, args: Any, kwargs: Any, device: str
     ) -> Signature:
         sizes: list[int] = []
-        numbers: list[int] = []
-        kind: list[Any] = [id(root), torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
-        kind.append(torch.is_inference_mode_enabled())
+        numbers: list[Any] = []
+        kind: list[Any] = [id(root), type(root), torch.is_grad_enabled(), torch.get_default_dtype()]
+        kind += (torch.is_inference_mode_enabled(), *kwargs)
         kind.append(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device))
         with no_torch_function():
             for argument in (*args, *kwargs.values()):
-                numbers += [argument] if type(argument) is int else []
+                numbers.append(_numbers_in(argument))
                 is_switch = type(argument) in SWITCHES and type(argument) is not int
                 kind.append(argument if is_switch else type(argument))
                 for tensor in tensors_in(argument):
@@ -49,9 +54,14 @@ class CallGuards:
                 kind += map(fact, model.parameters)
             kind += [weight.grad is None for weight in model.parameters if weight.requires_grad]
         attributes, matters = model.attributes, model.is_switch
+        others = [*compress(attributes.items, map(not_, matters))]
         if self._counters:
-            places = zip(matters, attributes.places(), strict=True)
-            matters = [is_switch and place not in self._counters for is_switch, place in places]
+            lasts = [place not in self._counters for place in attributes.places()]
+            others = [*compress(attributes.items, map(gt, lasts, matters))]
+            matters = [*map(and_, matters, lasts)]
+        numbers += map(
+            _numbers_of_attribute, dict(zip(map(id, others), others, strict=True)).values()
+        )
         kind += compress(chain.from_iterable(attributes.names), matters)
         kind += compress(attributes.items, matters)
         kind += map(id, model.modules)
@@ -62,6 +72,36 @@ class CallGuards:
 
     def ignore_counters(self, counters: Iterable[tuple[int, str]]) -> None:
         self._counters.update(counters)
+
+
+def _numbers_in(item: Any, depth: int = _DEEPEST) -> Hashable:
+    """Returns the numbers in a nest of short containers, and the shapes of its arrays."""
+    if isinstance(item, Real):
+        return item
+    if isinstance(item, np.ndarray):
+        return item.shape if item.size > _LONGEST or item.dtype.hasobject else item.tobytes()
+    if not (depth and isinstance(item, tuple | list | dict)):
+        return None
+    items = item.values() if isinstance(item, dict) else item
+    if type(item) is tuple and _NUMBERS.issuperset(map(type, item)):
+        return item
+    if len(items) > _LONGEST:
+        return None
+    return tuple([_numbers_in(it, depth - 1) for it in items])
+
+
+def _numbers_of_attribute(item: Any) -> Hashable:
+    """Does the same for an attribute, which may also be an object that holds settings."""
+    if type(item) in _NUMBERS:
+        return item  # type: ignore[no-any-return]
+    if isinstance(item, Tensor | nn.Module) or callable(item):
+        return None
+    if isinstance(item, tuple | list | dict | np.ndarray | Real):
+        return _numbers_in(item)
+    fields = getattr(item, "__dict__", {}).values()
+    return tuple(
+        [it if type(it) in _NUMBERS else _numbers_in(it) for it in fields if type(it) in _SETTINGS]
+    )
 
 
 class _Hashed(tuple[Any, ...]):

@@ -49,3 +49,11 @@ class Sites:
 @lru_cache(1024)
 def _is_users(file: str) -> bool:
     return not file.startswith(_LIBRARIES) and not file.endswith("contextlib.py")
+
+
+def calling_line() -> str:
+    """Returns the innermost line on the stack that is neither torch's nor snugfit's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

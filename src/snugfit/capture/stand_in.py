@@ -17,6 +17,8 @@ _OWNER = "_snugfit_owner"
 _NEED_NO_DATA = {
     *("shape", "size", "dim", "ndim", "numel", "stride", "dtype", "device", "layout", "__len__"),
     *("requires_grad", "grad_fn", "is_leaf", "grad", "backward", "retain_grad", "register_hook"),
+    *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_floating_point", "is_complex"),
+    *("is_contiguous", "element_size", "itemsize", "nbytes", "storage_offset", "output_nr"),
 }
 
 
@@ -49,7 +51,8 @@ class StandIn(Tensor):
     @staticmethod
     def mark(placeholder: Tensor, owner: Owner) -> None:
         if not isinstance(placeholder, StandIn):
-            placeholder.__class__ = _marked(type(placeholder))
+            kind = type(placeholder)
+            placeholder.__class__ = _marked(vars(kind).get("unmarked", kind))
         vars(placeholder)[_OWNER] = owner
 
     @staticmethod

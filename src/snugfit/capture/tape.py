@@ -20,6 +20,7 @@ from snugfit.capture.derivatives import Derivative
 from snugfit.capture.formulas import Formulas
 from snugfit.capture.guards import Guards, changed_among, redirect
 from snugfit.capture.kernel import Change, Kernel
+from snugfit.capture.live_tensors import LiveTensors
 from snugfit.capture.prediction import Predictor
 from snugfit.capture.stand_in import StandIn
 from snugfit.capture.tensors import (
@@ -64,6 +65,7 @@ class Tape:
         self.device = device
         self.weights: dict[int, int] = {}  # the bytes of each storage, by key
         self.held: dict[int, Held] = {}
+        self.live = LiveTensors(device)
         self.slots: dict[int, Slot] = {}
         self.kernels: list[Kernel] = []
         self.waits: list[float] = []  # the seconds that compute stood still for a region source
@@ -87,6 +89,7 @@ class Tape:
         self.reclaimed: set[Value] = set()  # activations that were lent, and have no recipe
         self._sources: set[Value] = set()  # what dropped tensors would be recomputed from
         self.archive = Archive[Held]()
+        self._stored_for_others: Counter[str] = Counter()  # bytes, by tier
         self._awaited: set[Value] = set()
         self._is_paused = False
 
@@ -102,6 +105,14 @@ class Tape:
 
     def set_paging(self, is_on: bool) -> None:
         self.is_paging = is_on
+
+    def count_stored(self, tier: str, change: int) -> None:
+        """Counts bytes in a slower tier that belong to no value on the tape."""
+        self._stored_for_others[tier] += change
+
+    def stored_elsewhere(self) -> Counter[str]:
+        """Returns, by tier, the bytes that no plan has a buffer for."""
+        return self.archive.stored + self._stored_for_others
 
     def count_saves(self, change: int) -> int:
         self.saves += change
@@ -442,7 +453,22 @@ class Tape:
             held.nbytes
             for key, held in self._last_outputs.items()
             if not (held.storage.expired() or key in self.held or key in self.slots)
+            if key not in self.live
         )
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Returns whether it is counted as a weight or a page."""
+        key = storage_key(tensor) if is_ordinary(tensor) else None
+        return key in self.weights or bool(self.page_of(tensor))
+
+    def is_live(self, tensor: Tensor) -> bool:
+        """Returns whether it is among the scope's live tensors."""
+        return bool(self.live.nbytes) and is_ordinary(tensor) and storage_key(tensor) in self.live
+
+    def live_elsewhere(self) -> int:
+        """The bytes of the scope's live tensors that no plan has a buffer for."""
+        tables = self.held.keys(), self.slots.keys(), self.weights.keys()
+        return self.live.bytes_besides(*tables, self.archive.keys)
 
     def prune(self) -> None:
         """Forgets what nothing can ask for again. Memory and copies go with their values."""
@@ -476,16 +502,20 @@ class Tape:
 
     def begin_call(self, *inputs: Any) -> None:
         self._earlier_derivatives = self._derivatives
-        with no_torch_function():
-            for tensor in tensors_in(inputs):
-                for storage in storages_in(tensor):
-                    slot = self.slots.get(key_of(storage)) or self.recall(key_of(storage))
-                    if not slot or slot.value.external:
-                        # A batch may be a slice of a whole data set, which is the user's.
-                        own = tensor.nbytes if is_ordinary(tensor) else storage.nbytes()
-                        self.hold(storage, Kind.INPUT, own)
+        self.hold_inputs(tensors_in(inputs))
         for slot in self.slots.values():
             self._renew_if_outdated(slot)
+
+    def hold_inputs(self, tensors: Iterable[Tensor]) -> None:
+        with no_torch_function():
+            for tensor in tensors:
+                for storage in storages_in(tensor):
+                    slot = self.slots.get(key := key_of(storage)) or self.recall(key)
+                    if not slot or slot.value.external:
+                        # A batch may be a slice of a whole data set, which is the user's.
+                        is_part = is_ordinary(tensor) and key not in self.live
+                        own = tensor.nbytes if is_part else storage.nbytes()
+                        self.hold(storage, Kind.INPUT, own)
 
     def _renew_if_outdated(self, slot: Slot) -> None:
         if slot.value.external and slot.value.outdated:

@@ -174,11 +174,7 @@ class Saved:
     def check_unchanged(self) -> None:
         """Raises if the tensor was changed in place. Autograd leaves this check to pack hooks."""
         if self.version_counter is not None and self.has_changed:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: it is at version {version_of(self.version_counter)}; "
-                f"expected version {self.version} instead."
-            )
+            raise changed_after_saving(version_of(self.version_counter), self.version)
 
     def read(self) -> Tensor:
         if self.tensor is not None:
@@ -186,3 +182,10 @@ class Saved:
         assert self.slot
         assert self.layout
         return Ref(self.slot.value, self.layout).tensor()
+
+
+def changed_after_saving(version: int, saved_at: int | None) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: it is at version {version}; expected version {saved_at} instead."
+    )

@@ -16,10 +16,12 @@ from snugfit.checkpoint.state import state_of, ties_in
 from snugfit.checkpoint.streaming import Stored, fill
 from snugfit.engine.options import module_of
 from snugfit.errors import InputError, UnsupportedError
+from snugfit.fitting import active
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@active.outside()
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
     """Fills `model`, which may be on the meta device, from safetensors. Changes it, and returns it.
 

@@ -17,10 +17,12 @@ from snugfit.checkpoint.writing import write_tensors
 from snugfit.distributed.parallel.shards import sharding_of
 from snugfit.engine.options import module_of
 from snugfit.errors import InputError, UnsupportedError
+from snugfit.fitting import active
 
 _OTHER_FORMATS = (".bin", ".ckpt", ".gguf", ".json", ".pt", ".pth")
 
 
+@active.outside()
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the weights of `model` piece by piece. A failure leaves any earlier save whole.
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from snugfit import system
 from snugfit._torch import autograd
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
+from snugfit._torch.modes import is_recording
 from snugfit.capture import interrupts
 from snugfit.capture.backward_inference import Node
 from snugfit.capture.derivatives import Derivative, Elsewhere
@@ -25,7 +25,6 @@ from snugfit.capture.tape import SyncPoint
 from snugfit.capture.tensors import bytes_by_storage
 from snugfit.engine.costs import Work
 from snugfit.engine.driver import Driver, PlanMode
-from snugfit.errors import UnsupportedError
 from snugfit.graph import Phase, Run
 
 Gradients = Sequence[Tensor | None]
@@ -100,6 +99,8 @@ class BackwardHooks:
     def _run_pass(self, run: Pass, reach: Reach) -> Any:
         """Records the pass if the step is tiled or paged. However it ends, the cap is lifted."""
         driver = self._driver
+        if reach.creates_graph and not is_recording():
+            return driver.differentiate(run, reach)
         if driver.tape.archive:
             driver.restore_calls()
         backward_capture = next(
@@ -108,11 +109,7 @@ class BackwardHooks:
         )
         try:
             with driver.learning_from_refusals():
-                return (
-                    backward_capture.handle(run, reach.leaves, reach.creates_graph)
-                    if backward_capture
-                    else run()
-                )
+                return backward_capture.handle(run, reach.leaves) if backward_capture else run()
         except BaseException:
             driver.tracker.close()
             raise
@@ -122,7 +119,6 @@ class BackwardHooks:
         self._resume()
         if self._saver.recording:
             return
-        refuse_second_order(torch.is_grad_enabled())
         driver = self._driver
         if self._pass != autograd.current_pass():
             self._begin()
@@ -150,6 +146,7 @@ class BackwardHooks:
         driver = self._driver
         driver.note_backward()
         is_misled = driver.program and driver.program.drops_outputs and not driver.drops_outputs
+        is_misled = is_misled or (driver.program and driver.has_outgrown(driver.planned_beside))
         if self._pass is not None or autograd.keeps_graph() or is_misled:
             driver.stop()
         self._pass, self._visited = autograd.current_pass(), []
@@ -213,11 +210,3 @@ def _add_prehook_later(node: Node, hook: Callable[..., Any]) -> None:
 
     waiting = [hook]
     node.register_hook(add)
-
-
-def refuse_second_order(creates_graph: bool) -> None:
-    if creates_graph:
-        raise UnsupportedError(
-            "snugfit cannot keep a budget through a backward pass with create_graph=True. Call "
-            "snugfit.release(model) before the forward pass whose gradients you differentiate."
-        )

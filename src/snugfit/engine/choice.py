@@ -88,7 +88,7 @@ class PlanInputs:
         return self._device(len(program.activations))
 
     def _device(self, buffers: int) -> Device:
-        device, taken = self.costs.device(buffers), self.tape.archive.stored
+        device, taken = self.costs.device(buffers), self.tape.stored_elsewhere()
         tiers = (replace(it, capacity=max(0, it.capacity - taken[it.name])) for it in device.tiers)
         return replace(device, tiers=tuple(tiers)) if taken else device
 

@@ -83,7 +83,7 @@ class Costs:
         (work, expected), self._running = self._running, None
         results = expected if results is None else results
         allocator = self._machine.allocator
-        if self._is_searching(work):
+        if self._is_searching(work) or allocator.is_contended:
             return
         seconds = self._machine.clock() - self._began
         workspace = max(0, allocator.peak_of_op() - results) if allocator.sees_workspace else None
@@ -136,7 +136,7 @@ class Costs:
             sample = self._samples.setdefault(key, [0.0, 0.0])
             sample[0] += self._machine.clock() - began
             sample[1] += access.share(tile)
-        if not is_weighed:
+        if not is_weighed or allocator.is_contended:
             return
         excess = allocator.peak_of_op() - access.made(tile) - access.scratch(tile, workspace)
         if excess > _NOTABLE:

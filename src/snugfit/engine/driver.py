@@ -13,7 +13,7 @@ from torch import OutOfMemoryError
 
 from snugfit import system
 from snugfit._torch import settings
-from snugfit._torch.engine_proxy import Wrapper
+from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
 from snugfit._torch.patches import temporarily
 from snugfit.capture import interrupts
 from snugfit.capture.dataflow import AT_ONCE, TiledProgram
@@ -78,13 +78,19 @@ class Driver:
         self.tape, self.machine, self.planning = Tape(machine.device), machine, planning
         self._count, self.tiler = persistent, Tiler(self.tape, planning, machine.backend.is_virtual)
         self.costs = Costs(machine, learns=not planning.repeatable)
-        self.tracker, self.progress = MemoryTracker(machine.allocator), Progress()
+        self.tracker, self.progress = MemoryTracker(machine.allocator, machine.device), Progress()
         self.page_store, self.workspaces = PageStore(self.tape, machine), WorkspaceLimits(machine)
         self._op_runner = OpRunner(machine, self.costs, self.tracker, self.page_store)
-        # Told whether to do so only for heavy weights. Returns whether paging has just begun.
-        self.start_paging: Callable[[bool], bool] = lambda _: False
+        # Makes room for a step that has no plan, as by paging. It is told whether to move only what
+        # takes much of the budget, and returns whether it has done anything.
+        self.free_memory: Callable[[bool], bool] = lambda _: False
+        # Runs a backward pass that builds a graph, as a call of its own.
+        self.differentiate: Callable[[Pass, Reach], Any] = lambda run, _: run()
         self.persistent = PersistentMemory({}, 0, 0, None)
-        self.unplanned = 0  # bytes held by calls on the eager fast path, and by mapped files
+        self.reserved = 0  # bytes held by calls on the eager fast path, and by mapped files
+        self.headroom = 0  # bytes that plans leave free for tensor code, such as a loss
+        self.planned_beside = 0  # what `unplanned` was as the current plan began
+        self._is_short = False
         self.growth = 0  # bytes that the calls of the last plan take in plain PyTorch
         self.has_fitted = False  # a step has been completed within this budget
         self.steps = 0  # that have been completed
@@ -107,12 +113,34 @@ class Driver:
         self.costs.stop_timing_tiles()
         self._op_runner = op_runner(self.machine, self.costs, self.tracker, self.page_store)
 
-    def page_with(self, start_paging: Callable[[bool], bool]) -> None:
-        self.start_paging = start_paging
+    def free_memory_with(self, free_memory: Callable[[bool], bool]) -> None:
+        self.free_memory = free_memory
+
+    def differentiate_with(self, differentiate: Callable[[Pass, Reach], Any]) -> None:
+        self.differentiate = differentiate
 
     def reserve(self, nbytes: int) -> None:
         """Counts so many bytes from now on that no plan knows of."""
-        self.unplanned = nbytes
+        self.reserved = nbytes
+
+    def keep_free(self, nbytes: int) -> None:
+        self.headroom = nbytes
+
+    def has_outgrown(self, unplanned: int) -> bool:
+        """Returns whether more is taken besides a plan than the `unplanned` that it counted on."""
+        self._is_short |= (has_outgrown := self.unplanned > unplanned)
+        return has_outgrown
+
+    def take_shortage(self) -> bool:
+        """Returns whether a plan has been outgrown since the last time that this was asked."""
+        is_short, self._is_short = self._is_short, False
+        return is_short
+
+    @property
+    def unplanned(self) -> int:
+        """The bytes that plans leave to others. It is rounded, so that steps share their plans."""
+        live, unit = max(self.tape.live_elsewhere(), self.headroom), self.planning.slack
+        return self.reserved + (-(-live // unit) * unit if live > unit else 0)
 
     def start_log(self) -> None:
         self.log = self.log or StepLog(self.machine)
@@ -155,7 +183,7 @@ class Driver:
     def is_tiling(self) -> bool:
         return bool(self.tiling) or self.tape.is_tiled
 
-    def _count_persistent(self) -> None:
+    def count_persistent(self) -> None:
         self.persistent = self._count(self.tape.slots)
         self.tape.note_weights(self.persistent.weights)
         self.planning.note_overhead(self.machine.allocator.overhead(self.persistent.addresses))
@@ -170,8 +198,8 @@ class Driver:
             return self.open_tracker(extra)
         if not self._resident:
             self._resident = ResidentBytes(self.tape, self.executor, self.program.activations)
-        self._count_persistent()
-        counted = self.persistent.present + self.unplanned + self._resident.count() + extra
+        self.count_persistent()
+        counted = self.off_tape() + self._resident.count() + extra
         return self.tracker.open(counted, self.planning.budget, self.planning.limit is not None)
 
     def _open_tracker(self, extra: int = 0) -> None:
@@ -179,12 +207,14 @@ class Driver:
         if self.tape.is_paging and self.machine.backend.shares_ram:
             # Pages fill all that they may, so the margin is left to the recording itself.
             ceiling -= (budget - self.planning.capacity) * 3 // 4
-        self.tracker.open(
-            self._in_memory() + extra, ceiling, capped=self.planning.limit is not None
-        )
+        self.tracker.open(self.in_memory() + extra, ceiling, capped=self.planning.limit is not None)
 
-    def _in_memory(self) -> int:
-        return self.persistent.present + self.unplanned + self.tape.in_memory()
+    def off_tape(self) -> int:
+        """Returns the bytes in memory that the budget covers, and the tape does not count."""
+        return self.persistent.present + self.reserved + self.tape.live_elsewhere()
+
+    def in_memory(self) -> int:
+        return self.off_tape() + self.tape.in_memory()
 
     def room(self) -> int:
         """Returns the bytes that a plan could fill besides what is in memory now."""
@@ -192,18 +222,16 @@ class Driver:
 
     def make_room(self, nbytes: int = 0) -> None:
         """Pages fill whatever room a plan leaves, and something new may need it."""
-        self._count_persistent()
+        self.count_persistent()
         if self.tape.is_paging:
             needed = (
-                self._in_memory() + self.tape.lingering() + self.persistent.state_to_come + nbytes
+                self.in_memory() + self.tape.lingering() + self.persistent.state_to_come + nbytes
             )
             self.tracker.stats.count(
                 offloaded=self.page_store.evict(needed - self.planning.capacity)
             )
             if nbytes:
-                self.tracker.limit_idle_memory(
-                    max(nbytes, self.planning.budget - self._in_memory())
-                )
+                self.tracker.limit_idle_memory(max(nbytes, self.planning.budget - self.in_memory()))
 
     def start(self, request: PlanRequest, mode: PlanMode = PlanMode.ANY) -> bool:
         """Makes a new plan the current one. Returns False if there is none within the budget."""
@@ -264,7 +292,7 @@ class Driver:
         """Returns what a plan for this request would be chosen by. It moves nothing."""
         self.tape.prune()
         if recounts:
-            self._count_persistent()
+            self.count_persistent()
         return self._inputs(request)
 
     def evict_for_tiles(self) -> None:
@@ -310,7 +338,7 @@ class Driver:
 
         If it stops before `commit`, `undo` is called with whether any of it has run.
         """
-        self._undo = undo
+        self._undo, self.planned_beside = undo, self.unplanned
         (program, plan, plain, tiling), planning = choice, self.planning
         if tiling:
             plan = replace(plan, untiled_peak=plain)
@@ -343,7 +371,7 @@ class Driver:
         assert self.log
         plan, timings = executor.plan, self._timings(0)
         predict = timings.pricing(*self.tiling) if self.tiling else lambda: plan
-        self.log.follow(executor, predict, timings.device, self._in_memory())
+        self.log.follow(executor, predict, timings.device, self.in_memory())
         return executor
 
     def _timings(self, buffers: int) -> Timings:
@@ -443,7 +471,7 @@ class Driver:
         growth = growth_in_order(pending, sync_point, self.costs.measured)
         if growth is None or self._is_too_wide():
             return False
-        peak = self._in_memory() + self.tape.lingering() + self.persistent.state_to_come + growth
+        peak = self.in_memory() + self.tape.lingering() + self.persistent.state_to_come + growth
         if peak > self.planning.capacity:
             return False
         self.tracker.stats.expect(0, peak)

@@ -1,8 +1,8 @@
 """Counts the persistent memory between steps: weights, gradients and optimizer state."""
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, filterfalse
 from operator import not_
@@ -50,11 +50,18 @@ class PersistentMemory(NamedTuple):
         return sum(self.weights.values()) + self.state
 
 
+class _Stepper(NamedTuple):
+    """What is known of one optimizer."""
+
+    is_named: bool  # all of its state counts, also that of other models' weights
+    states: dict[int, int]  # for each weight, by parameter group
+
+
 class Footprint:
     def __init__(
         self,
         roots: Sequence[nn.Module],
-        optimizer: Optimizer | None,
+        optimizers: Iterable[Optimizer],
         device: torch.device,
         may_tile: bool = True,
     ) -> None:
@@ -62,57 +69,93 @@ class Footprint:
         self._known: tuple[list[Tensor], list[Tensor]] | None = None
         # A paged gradient refers to its session, in a way that the garbage collector cannot follow.
         self._weak_roots, self._device = list(map(weakref.ref, roots)), device
-        self._weak_optimizer = weakref.ref(optimizer) if optimizer else lambda: None
-        self._states_per_weight: dict[int, int] = {}  # by parameter group
+        self._untrained: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # of the roots
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, _Stepper]
+        self._optimizers = weakref.WeakKeyDictionary({it: _Stepper(True, {}) for it in optimizers})
         # The bytes of all-reduce buckets, given the storages of gradients: present, and to come.
         self.for_ranks: Callable[[Container[int]], tuple[int, int]] = lambda _: (0, 0)
 
     def count_buckets(self, for_ranks: Callable[[Container[int]], tuple[int, int]]) -> None:
         self.for_ranks = for_ranks
 
+    def add_root(self, root: nn.Module, trains: bool) -> None:
+        """Counts a model from now on. Unless it `trains`, no room is kept for its gradients."""
+        parts = set(root.modules())
+        kept = [other for other in self.roots if other not in parts]
+        self._weak_roots, self._known = list(map(weakref.ref, (*kept, root))), None
+        self._untrained.discard(root) if trains else self._untrained.add(root)
+
+    def remove_root(self, root: nn.Module) -> None:
+        self._weak_roots = [weakref.ref(other) for other in self.roots if other is not root]
+
+    def note_training(self, module: nn.Module) -> None:
+        """Keeps room from now on for the gradients of the model that this module is a part of."""
+        for root in [root for root in self._untrained if module in modules_of([root])]:
+            self._untrained.discard(root)
+
+    def add_optimizer(self, optimizer: Optimizer) -> bool:
+        """Counts what an optimizer has for these models' weights. Returns whether it is new."""
+        # A wrapper, such as accelerate's, shares the state of the optimizer that it wraps.
+        if is_new := all(optimizer.state is not other.state for other in self._optimizers):
+            self._optimizers[optimizer] = _Stepper(False, {})
+        return is_new
+
+    def remove_optimizer(self, optimizer: Optimizer) -> None:
+        del self._optimizers[optimizer]
+
     @property
     def roots(self) -> list[nn.Module]:
         return [root for ref in self._weak_roots if (root := ref()) is not None]
 
     @property
-    def _optimizer(self) -> Optimizer | None:
-        return self._weak_optimizer()
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._optimizers)
 
     @property
     def optimizer_groups(self) -> list[int]:
-        """The number of weights in each of the optimizer's parameter groups."""
-        return [len(it["params"]) for it in self._optimizer.param_groups] if self._optimizer else []
+        """The number of weights in each of the optimizers' parameter groups."""
+        return [len(group["params"]) for it in self._optimizers for group in it.param_groups]
 
     @property
     def optimizer_of_all(self) -> str | None:
         """The name of an optimizer that needs all parameters at once."""
-        is_one = isinstance(self._optimizer, torch.optim.LBFGS)
-        return f"{type(self._optimizer).__name__} (L-BFGS)" if is_one else None
+        found = (it for it in self._optimizers if isinstance(it, torch.optim.LBFGS))
+        return next((f"{type(it).__name__} (L-BFGS)" for it in found), None)
 
     def standing(self) -> dict[Tensor, Site]:
-        """Returns the weights, then their gradients, then the optimizer's state."""
+        """Returns the weights, then their gradients, then the optimizers' state."""
         named = (pair for root in self.roots for pair in root.named_parameters())
         weights: dict[Tensor, Site] = {w: Site(name.rpartition(".")[0]) for name, w in named}
-        found, states = dict(weights), self._optimizer.state if self._optimizer else {}
+        found = dict(weights)
         with no_torch_function():
             found |= {w.grad: at for w, at in weights.items() if w.is_leaf and w.grad is not None}
-            for weight, site in weights.items():
-                found |= dict.fromkeys(tensors_in(states.get(weight)), site)
+            for optimizer in self._optimizers:
+                for weight, site in weights.items():
+                    found |= dict.fromkeys(tensors_in(optimizer.state.get(weight)), site)
         return found
 
     def multiples(self, trains: bool) -> Iterator[tuple[Tensor, int, int | None]]:
         """Yields each weight with its counts of gradients and states (None if not updated)."""
-        groups = enumerate(self._optimizer.param_groups if self._optimizer else [])
-        states = {p: self._states(at, group) for at, group in groups for p in group["params"]}
+        states: Counter[Tensor] = Counter()
+        for _, group, count in self._groups():
+            states.update(dict.fromkeys(group["params"], count))
+        untrained = {p for root in self._untrained for p in root.parameters()}
         for weight in dict.fromkeys(p for root in self.roots for p in root.parameters()):
             count = states.get(weight) if weight.requires_grad else None
-            is_due = weight.requires_grad and (trains or count is not None)
+            is_trained = (trains and weight not in untrained) or count is not None
+            is_due = weight.requires_grad and is_trained
             yield weight, int(is_due or (weight.is_leaf and weight.grad is not None)), count
+
+    def gradients_to_come(self) -> int:
+        """Returns the bytes of the gradients that do not exist yet, and will not be pages."""
+        with no_torch_function():
+            due = (weight for weight, count, _ in self.multiples(trains=True) if count)
+            return sum(self._bytes(weight for weight in due if weight.grad is None).values())
 
     @contextmanager
     def knowing(self, model: ModelState) -> Iterator[None]:
         """Uses the weights that `model` has found in this context, to spare a walk of modules."""
-        self._known = model.parameters, model.buffers
+        self._known = (model.parameters, model.buffers) if model.roots else None
         try:
             yield
         finally:
@@ -125,10 +168,18 @@ class Footprint:
             return self._count(on_tape)
 
     def _count(self, on_tape: Container[int]) -> PersistentMemory:
-        groups = self._optimizer.param_groups if self._optimizer else []
+        groups = list(self._groups())
         parameters, buffers = self._known or weights_of(modules_of(self.roots))
         gradients = gradients_of(parameters)
-        states: Any = self._optimizer.state if self._optimizer else {}
+        states = [
+            table
+            for optimizer, stepper in self._optimizers.items()
+            for table in (
+                optimizer.state.values()
+                if stepper.is_named
+                else map(optimizer.state.get, parameters)
+            )
+        ]
         state = self._bytes([*gradients, *_tensors_in_state(states)])
         (buckets, to_come), pages_to_come = self.for_ranks(state), 0
         owners = [*map(paged.owner_of, parameters)]
@@ -137,15 +188,14 @@ class Footprint:
         own = set(map(id, parameters if groups else ()))
         workspace = _AT_ONCE * max(pages.values(), default=0)
         workspace = min(workspace, _IN_TILES) if self._may_tile else workspace
-        for number, group in enumerate(groups):
+        for optimizer, group, copies in groups:
             trained = [p for p in group["params"] if id(p) in own and p.requires_grad]
             sizes = [
                 weights.get(storage_key(p), 0) if is_plain(p) else sum(self._bytes([p]).values())
                 for p in trained
             ]
-            copies = self._states(number, group)
             for weight, size in zip(trained, sizes, strict=True):
-                if not states.get(weight):
+                if not optimizer.state.get(weight):
                     to_come += copies * size
                     pages_to_come += copies * pages.get(id(weight), 0)
             at_once = not backend_for(self._device).shares_ram
@@ -172,18 +222,18 @@ class Footprint:
     def _bytes(self, tensors: Iterable[Tensor]) -> dict[int, int]:
         return bytes_by_storage(filterfalse(paged.owner_of, tensors), self._device)
 
-    def _states(self, number: int, group: dict[str, Any]) -> int:
-        if number not in self._states_per_weight:
-            assert self._optimizer
-            self._states_per_weight[number] = states_per_weight(
-                self._optimizer, group, self._device
-            )
-        return self._states_per_weight[number]
+    def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any], int]]:
+        """Yields each parameter group with its optimizer, and its count of states for a weight."""
+        for optimizer, stepper in list(self._optimizers.items()):
+            for number, group in enumerate(optimizer.param_groups):
+                if number not in stepper.states:
+                    stepper.states[number] = states_per_weight(optimizer, group, self._device)
+                yield optimizer, group, stepper.states[number]
 
 
-def _tensors_in_state(states: Mapping[Any, Any]) -> list[Tensor]:
+def _tensors_in_state(states: list[Any]) -> list[Tensor]:
     """Does what `tensors_in` would, more quickly for the usual dictionaries of tensors."""
-    tables = (it.values() if type(it) is dict else [it] for it in states.values())
+    tables = (it.values() if type(it) is dict else [it] for it in states if it is not None)
     items = [item for table in tables for item in table]
     others = [item for item in items if type(item) is not Tensor]
     return [item for item in items if type(item) is Tensor] + list(tensors_in(others))

@@ -1,8 +1,11 @@
 """Measures a step while snugfit has control, and adds up its report."""
 
+import threading
 import warnings
 from dataclasses import dataclass, replace
 from typing import ClassVar
+
+import torch
 
 from snugfit.backends import Allocator
 from snugfit.engine.peaks import with_rounding
@@ -61,15 +64,8 @@ class StepStats:
             exactness=self.exactness,
         )
 
-    def added_to(self, earlier: Report, budget: int) -> Report:
-        later = self.report(budget)
-        greater = "budget", "plain_peak", "planned_peak", "measured_peak", "tiles"
-        return replace(
-            earlier,
-            **{name: max(getattr(earlier, name), getattr(later, name)) for name in greater},
-            bytes_offloaded=earlier.bytes_offloaded + later.bytes_offloaded,
-            exactness=least_exact(earlier.exactness, later.exactness),
-        )
+    def added_to(self, earlier: Report | None, budget: int) -> Report:
+        return combined(earlier, self.report(budget))
 
     @property
     def needed_no_plan(self) -> bool:
@@ -77,38 +73,68 @@ class StepStats:
         return not (moved or self.counted_on_dropping)
 
 
+def combined(earlier: Report | None, later: Report) -> Report:
+    """Returns the report of two stretches of work, one after the other."""
+    if not earlier:
+        return later
+    greater = "budget", "plain_peak", "planned_peak", "measured_peak", "tiles"
+    summed = "bytes_offloaded", "ops_recomputed", "input_seconds"
+    return Report(
+        **{name: max(getattr(earlier, name), getattr(later, name)) for name in greater},
+        **{name: getattr(earlier, name) + getattr(later, name) for name in summed},
+        exactness=least_exact(earlier.exactness, later.exactness),
+    )
+
+
 class MemoryTracker:
     """Measures peaks, as the bytes counted when an interval began plus the allocator's growth. That
     leaves out what the user's own code holds, such as a loss."""
 
-    # Two fitted models may take turns in a backward pass.
-    _open: ClassVar["MemoryTracker | None"] = None
+    # By thread, since two fitted models may take turns in a backward pass.
+    _open: ClassVar[dict[int, "MemoryTracker"]] = {}
+    _lock: ClassVar = threading.RLock()
 
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
+    def __init__(self, allocator: Allocator, device: torch.device) -> None:
+        self._allocator, self._device = allocator, device
+        self._thread: int | None = None
         self.counted = 0
+        self.intervals = 0  # how many it has opened
         self.stats = StepStats()
 
     @property
     def is_open(self) -> bool:
-        return MemoryTracker._open is self
+        return self._thread is not None
 
     def open(self, counted: int, budget: int, capped: bool = True) -> None:
-        if MemoryTracker._open:
-            MemoryTracker._open.close()
-        MemoryTracker._open, self.counted = self, counted
-        self._allocator.open(budget, counted, capped)
+        """Begins an interval. An allocator cannot tell two threads apart, so intervals that overlap
+        have no cap, and are taken to keep to their plans."""
+        with self._lock:
+            self.close()
+            if earlier := self._open.get(thread := threading.get_ident()):
+                earlier.close()
+            others = [it for it in self._open.values() if it._device == self._device]
+            for other in others:
+                other._allocator.set_contended(True)
+                other._allocator.expect(other.stats.planned_peak, capped=False)
+            self._open[thread], self._thread = self, thread
+            self.counted, self.intervals = counted, self.intervals + 1
+            self._allocator.set_contended(bool(others))
+            self._allocator.open(budget, counted, capped and not others)
 
     def limit_idle_memory(self, allowance: int) -> None:
         """Limits idle memory for unmeasured work. An allocator keeps its last interval's limit."""
-        if not MemoryTracker._open:
-            self._allocator.open(allowance, capped=False)
-            self._allocator.close()
+        with self._lock:
+            if not self._open:
+                self._allocator.open(allowance, capped=False)
+                self._allocator.close()
 
     def close(self) -> None:
-        if self.is_open:
-            MemoryTracker._open = None
-            self.stats.note_peaks(measured=self._allocator.close())
+        with self._lock:
+            if self._thread is not None:
+                del self._open[self._thread]
+                self._thread, peak = None, self._allocator.close()
+                is_unknown = self._allocator.is_contended
+                self.stats.note_peaks(measured=self.stats.planned_peak if is_unknown else peak)
 
     def end_step(self, input_seconds: float) -> StepStats:
         self.close()

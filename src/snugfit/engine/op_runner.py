@@ -61,6 +61,7 @@ class OpRunner:
             self.complete(tiled, tiling.plan.graph.ops[index].reads)
             self.run(tiled.program.kernels[item])
             is_typical = True
+        is_typical &= not allocator.is_contended
         if is_typical and (growth := allocator.peak_of_loop()) is not None:
             self.growths.note(index, growth)
 

@@ -3,11 +3,11 @@
 import math
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -23,6 +23,7 @@ from snugfit.units import parse_bytes
 Size = int | float | str
 Budget = int | Literal["auto", "min"]
 _METHODS = ("offload", "recompute", "tile")
+_DEEPEST = 2  # objects within objects, in which models are looked for
 
 
 @dataclass(frozen=True)
@@ -118,11 +119,33 @@ def module_of(name: str, module: nn.Module) -> nn.Module:
     return module_of(name, module.module) if isinstance(module, DistributedDataParallel) else module
 
 
-def check_optimizer(optimizer: object) -> None:
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
+def models_in(holder: object) -> list[nn.Module]:
+    """Returns a module itself, or else those among an object's attributes or items."""
+
+    def found(item: object, depth: int) -> Iterator[nn.Module]:
+        if isinstance(item, nn.Module):
+            yield module_of("model", item)
+        elif depth:
+            items = item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())
+            for each in items.values() if isinstance(items, dict) else items:
+                yield from found(each, depth - 1)
+
+    if not (modules := [] if isinstance(holder, type) else list(found(holder, _DEEPEST))):
         raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+            "models must be modules, or objects that hold some, such as a pipeline. This "
+            f"{type(holder).__name__} holds no torch.nn.Module."
         )
+    return modules
+
+
+def optimizers_of(optimizer: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    found: Any = [] if optimizer is None else given
+    for each in found:
+        if not isinstance(each, Optimizer):
+            kind = type(each).__name__
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list, not {kind}")
+    return list(dict.fromkeys(found))
 
 
 def device_of(model: nn.Module) -> torch.device | None:

@@ -34,6 +34,7 @@ class Call(NamedTuple):
     needed_real: frozenset[Slot] = frozenset()
     unpaged: TiledProgram | None = None  # as it was before paging began, for a refusal
     speculator: Speculator | None = None
+    is_tensor_code: bool = False  # and not a call of a model
 
 
 def deliver(
@@ -97,7 +98,7 @@ def attempt(
         may_page = mode in (PlanMode.TILED, PlanMode.FORCED)
         if may_page and not call.unpaged:
             call = call._replace(unpaged=driver.unpaged(request_for(bool(large))))
-        if may_page and driver.start_paging(mode is PlanMode.TILED):
+        if may_page and driver.free_memory(mode is PlanMode.TILED):
             return attempt(driver, saver, call)
         if driver.start(request := request_for(defer), mode):
             _commit(driver.tape, request)
@@ -107,7 +108,7 @@ def attempt(
     if driver.tape.archive:
         driver.tape.restore()
         return attempt(driver, saver, call._replace(expected=driver.tape.expected()))
-    if driver.start_paging(False):
+    if driver.free_memory(False):
         return attempt(driver, saver, call)
     deferring = request_for(True) if large else None
     return partial(driver.refusal, request_for(False), call.unseen, deferring, call.unpaged)
@@ -117,12 +118,15 @@ def _attempts(driver: Driver, call: Call, large: list[Slot]) -> Iterator[tuple[b
     """Yields whether to defer large outputs, and how to plan. Untiled is first: it is exact."""
     if driver.planning.limit is None:
         yield False, PlanMode.ANY
+    room = driver.planning.capacity - driver.off_tape()
+    is_modest = _MODEST * sum(slot.value.nbytes for slot in large) <= room
+    # The backward pass would keep real ones in memory, where stand-ins can be recomputed.
+    if call.is_tensor_code and call.nodes and not is_modest:
+        yield True, PlanMode.WHOLE
     yield False, PlanMode.WHOLE
     # Untiled, a single output has to fit anyway, while the op that makes it runs.
-    if len(large) > 1 or (large and call.must_run):
+    if len(large) > 1 or (large and (call.must_run or call.is_tensor_code)):
         yield True, PlanMode.WHOLE
-    room = driver.planning.capacity - driver.persistent.present
-    is_modest = _MODEST * sum(slot.value.nbytes for slot in large) <= room
     for defer in (False, True) if is_modest and not call.criterion_follows else (True, False):
         if large or not defer:
             yield defer, PlanMode.TILED

@@ -1,6 +1,5 @@
 """Moves pages between plans, one at a time and with nothing else going on."""
 
-from collections import Counter
 from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
@@ -72,7 +71,7 @@ class PageStore:
         return written
 
     def _room(self) -> dict[str, int]:
-        used = Counter(self._tape.archive.stored)
+        used = self._tape.stored_elsewhere()
         for value in self._tape.values():
             if place := value.copy or value.blocks:
                 used[place.tier] += whole_blocks(value.nbytes)

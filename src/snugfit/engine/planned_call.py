@@ -1,17 +1,21 @@
 """One call of a model under a plan: it follows a trace, or else is recorded, planned and run."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from snugfit._torch import profiling
+from snugfit._torch import autograd, profiling
+from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.modes import count_modes
+from snugfit._torch.tensors import storage_key
 from snugfit.capture.backward_inference import Node
-from snugfit.capture.call import infer_backward, record, results_with_graphs
+from snugfit.capture.call import infer_backward, record, recording, results_with_graphs
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.model_state import ModelState
 from snugfit.capture.op_log import OpLog
@@ -23,6 +27,7 @@ from snugfit.capture.signature import Signature
 from snugfit.capture.sources import is_source, resident_bytes
 from snugfit.capture.stand_in import Owner
 from snugfit.capture.tape import SyncPoint
+from snugfit.capture.tensors import is_ordinary, tensors_in
 from snugfit.engine import archiving, outputs
 from snugfit.engine.driver import Driver, PlanMode
 from snugfit.engine.footprint import Footprint
@@ -60,34 +65,62 @@ class Scope(NamedTuple):
         while not self.driver.start(request, PlanMode.FORCED if must_run else PlanMode.ANY):
             if tape.archive:
                 tape.restore()
-            elif not self.paging.start(only_if_heavy=False):
+            elif not self.driver.free_memory(False):
                 raise self.driver.refusal(request, unseen)
         self.driver.run_to(sync_point)
 
 
+class Request(NamedTuple):
+    """What kind of call is to be planned."""
+
+    model: ModelState
+    signature: Signature | None = None
+    unseen: str | None = None  # why more of the step may follow
+    must_run: bool = False  # it is never refused
+    is_tensor_code: bool = False  # and no call of a module
+    differentiates: bool = False  # it is a backward pass that builds a graph
+
+
 class PlannedCall:
-    def __init__(
-        self,
-        scope: Scope,
-        model: ModelState,
-        signature: Signature | None = None,
-        unseen: str | None = None,
-        must_run: bool = False,
-    ) -> None:
-        """`unseen` says why more of the step may follow. One that `must_run` is never refused."""
+    def __init__(self, scope: Scope, request: Request) -> None:
         self._scope, self._driver, self._phases = scope, scope.driver, scope.phases
         self._tape, self._steps = scope.driver.tape, scope.phases.steps
-        self._model, self._signature = model, signature
-        self._unseen, self._must_run = unseen, must_run
+        self._request, self._model, self._signature = request, request.model, request.signature
+        self._unseen, self._must_run = request.unseen, request.must_run
         self._speculator, self._has_branched = Speculator(scope.driver, None), False
         self._before = 0  # the bytes that are taken as it begins, or that the optimizer will take
+        self._recorder: Recorder | None = None
+        self._results: list[weakref.ref[Tensor]] = []  # a backward pass may start from these
         self.counters: list[tuple[int, str]] = []  # attributes that the call has counted up
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """Call this in the phase `WORKING`."""
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Records a function as a part of the call, which has to be `opened`."""
+        assert self._recorder
+        # A checkpointed region has to see the same saves when it runs again.
+        is_checkpointed = self._request.is_tensor_code and autograd.is_checkpointing()
+        saver = None if is_checkpointed else self._phases.saver
+        if self._request.is_tensor_code and autograd.is_in_function():
+            self._recorder.origins.include(autograd.next_sequence() - 1)
+        result = record(function, self._recorder, saver, self._phases.warm)
+        self._results += map(weakref.ref, tensors_in(result))
+        return result
+
+    def add_inputs(self, tensors: list[Tensor]) -> None:
+        """Counts and guards the operands of a function that is about to `run`."""
+        tape = self._tape
+        with no_torch_function():
+            keys = {storage_key(it): it for it in tensors if is_ordinary(it)}
+            new = [it for key, it in keys.items() if key not in tape.held and tape.is_ready(it)]
+            tape.note_aliases(tape.aliased | possibly_shared(self._model, new, tape.slots))
+            tape.hold_inputs(it for it in new if storage_key(it) not in tape.weights)
+
+    @contextmanager
+    def opened(self, inputs: Sequence[Any]) -> Iterator[None]:
+        """Spans the call, which is planned and run at its end. Enter it in the phase `WORKING`."""
         driver, tape, steps = self._driver, self._tape, self._steps
-        given = list(filterfalse(is_source, (*args, *kwargs.values())))
-        if len(steps.calls) >= archiving.PLANNED_TOGETHER and not self._must_run:
+        given = list(filterfalse(is_source, inputs))
+        may_archive = not (self._must_run or self._request.differentiates)
+        if len(steps.calls) >= archiving.PLANNED_TOGETHER and may_archive:
             archiving.archive_earlier_calls(driver, len(steps.calls), given)
         tape.note_aliases(possibly_shared(self._model, given, tape.slots))
         if not self._must_run:
@@ -95,7 +128,7 @@ class PlannedCall:
         rollback = Rollback(self._model, tape.device)
         self._scope.paging.on_adoption(rollback.note_data)
         if driver.machine.backend.shares_ram:
-            steps.reserve_for_sources(sum(map(resident_bytes, (*args, *kwargs.values()))))
+            steps.reserve_for_sources(sum(map(resident_bytes, inputs)))
         driver.reserve(self._phases.eager.held + steps.for_sources)
         if tape.is_paging:  # gradients that the user has dropped may still be in memory
             tape.prune()
@@ -103,26 +136,28 @@ class PlannedCall:
             with self._scope.footprint.knowing(self._model):
                 driver.open_tracker()
             standing = driver.persistent.present + driver.persistent.state_to_come
+            live = tape.live_elsewhere()
             self._before = driver.tracker.counted + driver.persistent.state_to_come
             memory = self._memory()
-            recorder, log = self._recorder(memory)
-            warm = self._phases.warm
+            recorder, log = self._new_recorder(memory)
+            self._recorder, warm, nodes = recorder, self._phases.warm, []
             try:
-                result = record(function, args, kwargs, recorder, self._phases.saver, warm, log)
+                with recording(recorder, self._phases.saver, log):
+                    yield
             except BaseException as error:
                 self._phases.leave_trace("an exception")
                 if _is_users(error) and self._salvage():
                     transaction.commit()
                 raise
-            recording: Recording | str | None = None
+            finally:
+                self._recorder = None
+            traced: Recording | str | None = None
             if warm := self._phases.warm:
                 graph = self._end_warm(warm)
             else:
-                nodes = self._deliver(result, recorder)
+                nodes = self._deliver(recorder)
                 graph = nodes[-1][1] if nodes else None
-                recording = (
-                    self._recording(log, nodes, recorder, memory) if log and memory else None
-                )
+                traced = self._recording(log, nodes, recorder, memory) if log and memory else None
                 self._phases.backward.attach(nodes)
             transaction.commit()
         # A new counter changes the signature, so the next call is recorded, and finds it.
@@ -130,23 +165,24 @@ class PlannedCall:
         # A call that began warm has not had its references counted.
         signature = None if recorder.began_warm else self._signature
         node = weakref.ref(graph) if graph else None
-        steps.calls.append(Recorded(signature, standing, self._has_branched, node, recording))
-        return result
+        runs_python = bool(recorder.origins.foreign) or any(it.runs_python for _, it in nodes)
+        facts = self._has_branched, node, traced, self._request.differentiates, runs_python
+        steps.calls.append(Recorded(signature, standing, live, *facts))
 
     def _memory(self) -> Memory | None:
         """Returns None unless the call is all of its step so far, as a warm one has to be."""
         driver, tape = self._driver, self._tape
-        is_first = not (self._steps.calls or tape.kernels or tape.saves or driver.unplanned)
+        is_first = not (self._steps.calls or tape.kernels or tape.saves or driver.reserved)
         is_observed = driver.log or profiling.is_on() or count_modes()
         if not (self._signature and is_first) or is_observed:
             return None
         persistent = driver.persistent
         weights = sum(persistent.weights.values())
-        state = persistent.state + persistent.state_to_come
+        state = persistent.state + persistent.state_to_come + driver.unplanned
         inputs = sum(held.nbytes for held in tape.held.values())
         return Memory(weights, state, persistent.optimizer_workspace or 0, inputs, tape.lingering())
 
-    def _recorder(self, memory: Memory | None) -> tuple[Recorder, OpLog | None]:
+    def _new_recorder(self, memory: Memory | None) -> tuple[Recorder, OpLog | None]:
         tape, traces, signature = self._tape, self._steps.traces, self._signature
         trace = traces.find(signature, memory) if signature and memory else None
         # References tell whether the call could run eagerly.
@@ -166,7 +202,7 @@ class PlannedCall:
             min(len(self._steps.calls), archiving.PLANNED_TOGETHER),
             self._signature,
         )
-        if self._must_run:
+        if self._must_run or self._request.is_tensor_code:
             return None
         if not signature:
             return CallKey((torch.is_grad_enabled(), earlier), 0, ())
@@ -204,9 +240,9 @@ class PlannedCall:
         self._phases.end_warm_call()
         return graph
 
-    def _deliver(self, result: Any, recorder: Recorder) -> Nodes:
+    def _deliver(self, recorder: Recorder) -> Nodes:
         driver, saver = self._driver, self._phases.saver
-        roots = results_with_graphs(result, self._tape)
+        roots = results_with_graphs([ref() for ref in self._results], self._tape)
         nodes = infer_backward(saver, roots, recorder.origins)
         del roots
         driver.tracker.stats.note_peaks(referenced=self._before + self._sites.most())
@@ -215,7 +251,9 @@ class PlannedCall:
         expected = self._tape.expected()
         call = outputs.Call(nodes, expected, unseen, self._must_run, bool(self._unseen))
         self._scope.paging.claim_all()  # the call may have given a weight new data
-        call = call._replace(speculator=self._speculator)
+        call = call._replace(
+            speculator=self._speculator, is_tensor_code=self._request.is_tensor_code
+        )
         outputs.deliver(driver, saver, call, self._scope.owner, self._scope.agree)
         return nodes
 

@@ -4,11 +4,13 @@ import math
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
+from snugfit._torch.patches import temporarily
 from snugfit.backends import Allocator
 from snugfit.cost import Device
 from snugfit.engine.options import Options
@@ -27,6 +29,7 @@ _AUTO_HEADROOM, _LEAST_HEADROOM = 0.1, 256 * MiB  # for the loss, the data and t
 _EFFORT = 0.02  # of the time of the ops that are planned
 _MOST_EFFORT = 3.0  # seconds
 _FIRST_EXTRA_MARGIN, _MOST_EXTRA_MARGIN = 32, 4  # one part of the budget in so many
+_SLACK = 128  # likewise
 _REMEMBERED_OPS = 20_000
 _NEAR, _TRIED, _ROOM_TO_GROW = 0.9, 2, 63 / 64
 
@@ -84,6 +87,11 @@ class Planning:
         """What a plan and the copies that guards make may fill together."""
         return min(self.ceiling, (self.capacity + self.budget) // 2)
 
+    @property
+    def slack(self) -> int:
+        """The part of the margin that small tensors may take without a plan's knowing."""
+        return max(1, self.limit // _SLACK) if self.limit else MiB
+
     def budget_for(self, capacity: int) -> int:
         unfilled = self._least_margin + self.overhead + self.extra_margin
         return math.ceil((capacity + unfilled + 1) / (1 - self._margin_share))
@@ -97,6 +105,9 @@ class Planning:
         other = copy(self)
         other.limit = self.budget_for(capacity)
         return other
+
+    def lowered_to(self, limit: int) -> AbstractContextManager[None]:
+        return temporarily(self, "limit", limit)
 
     def note_overhead(self, nbytes: int) -> None:
         self.overhead = nbytes

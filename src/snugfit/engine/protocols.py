@@ -9,9 +9,6 @@ from snugfit.graph.access import Dataflow
 
 
 class Paging(Protocol):
-    def start(self, only_if_heavy: bool) -> bool:
-        """Pages the weights of a step that has no plan. Returns False if that cannot help."""
-
     def on_adoption(self, callback: Callable[[], None]) -> None:
         """Has `callback` called whenever weights have become pages, in place of an earlier one."""
 

@@ -17,9 +17,12 @@ class Recorded(NamedTuple):
 
     signature: Signature | None
     standing: int
+    live: int  # the bytes that the scope's own tensors took as it began
     branched: bool
     node: "weakref.ref[object] | None"  # lives as long as its autograd graph
     recording: Recording | str | None = None  # for later calls to follow, or why they cannot
+    differentiates: bool = False  # it is a backward pass that builds a graph
+    runs_python: bool = False  # its backward pass does
 
 
 class Fit(NamedTuple):
@@ -28,6 +31,8 @@ class Fit(NamedTuple):
     standing: int  # bytes that do not depend on the sizes
     transient: int
     calls: int  # how many calls, all held at once, that includes
+    differentiates: bool = False  # it includes a backward pass that builds a graph
+    runs_python: bool = False  # its backward pass does
 
 
 class StepCache:
@@ -50,11 +55,12 @@ class StepCache:
     def learn(self, calls: list[Recorded], peak: int, capacity: int) -> None:
         """Remembers the calls of a step in which nothing was offloaded, recomputed or tiled."""
         held = max(1, sum(bool(call.node) for call in calls))
+        differentiates = any(call.differentiates for call in calls)
         for call in calls:
             if call.signature and peak * (_ROOM_TO_BRANCH if call.branched else 1) <= capacity:
-                self._remember(
-                    call.signature, Fit(call.standing, max(0, peak - call.standing), held)
-                )
+                transient = max(0, peak - call.standing - call.live)
+                fit = Fit(call.standing, transient, held, differentiates, call.runs_python)
+                self._remember(call.signature, fit)
 
     def _remember(self, signature: Signature, fit: Fit) -> None:
         seen = self._fits.setdefault(signature[:2], {})

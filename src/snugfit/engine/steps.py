@@ -1,9 +1,11 @@
 """Where one training step ends and the next begins, and what is learnt from each."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from snugfit.engine.driver import Driver
-from snugfit.engine.memory_tracker import StepStats, warn_of_excess
+from snugfit.engine.memory_tracker import StepStats, combined, warn_of_excess
 from snugfit.engine.profiler import Profiler
 from snugfit.engine.step_cache import Recorded, StepCache
 from snugfit.engine.warm.cache import TraceCache
@@ -16,7 +18,10 @@ class Steps:
         self.cache, self.traces = StepCache(), TraceCache(driver)
         self.calls: list[Recorded] = []  # of this step
         self.for_sources = 0  # bytes for the caches and mapped pages of this step's sources
-        self.report: Report | None = None
+        self.report: Report | None = None  # of the last training step
+        self.inference: Report | None = None  # of the last call that had no backward pass
+        self.total: Report | None = None  # of all steps
+        self._is_new_inference = True
         self.profiler: Profiler | None = None
         self.is_ending = False  # saved tensors that go meanwhile do not end the step again
         self.is_released = False
@@ -28,6 +33,19 @@ class Steps:
     def carry_over(self, report: Report | None) -> None:
         """Takes the last report from the device that the model was on."""
         self.report = report
+
+    def begin_inference(self) -> None:
+        """Has the steps with no backward pass from here on make one report."""
+        self._is_new_inference = True
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Has `total` be of the steps in this context alone, until it ends."""
+        earlier, self.total = self.total, None
+        try:
+            yield
+        finally:
+            self.total = combined(earlier, self.total) if self.total else earlier
 
     def release(self) -> None:
         """Drops the traces, and has the machine closed whenever a step ends from now on."""
@@ -66,6 +84,9 @@ class Steps:
             self.report = stats.report(budget)
             if self.profiler:
                 self.profiler.end_step(log, self.report)
+        elif stats.planned_peak:
+            earlier = None if self._is_new_inference else self.inference
+            self.inference, self._is_new_inference = stats.added_to(earlier, budget), False
         if stats.measured_peak > budget:
             self.cache.forget()
             self.traces.clear()
@@ -96,9 +117,11 @@ class Steps:
 
     def _close(self) -> tuple[int, StepStats]:
         """Ends the step, and returns its budget and its statistics."""
-        planning = self._driver.planning
-        budget, stats = planning.budget, self.discard()
-        return planning.limit or max(budget, stats.measured_peak), stats
+        budget, stats = self._driver.planning.budget, self.discard()
+        return self._budget_of(stats, budget), stats
+
+    def _budget_of(self, stats: StepStats, budget: int) -> int:
+        return self._driver.planning.limit or max(budget, stats.measured_peak)
 
     def discard(self) -> StepStats:
         driver, tape = self._driver, self._driver.tape
@@ -109,7 +132,9 @@ class Steps:
         finally:
             self.is_ending = False
         self.calls, self.for_sources = [], 0
-        stats = driver.end_step()
+        budget, stats = driver.planning.budget, driver.end_step()
+        if stats.planned_peak:
+            self.total = stats.added_to(self.total, self._budget_of(stats, budget))
         self._refusals = driver.machine.allocator.refusals()
         if self.is_released:
             for wrapper in () if tape.saves else list(driver.wrappers):

@@ -46,7 +46,9 @@ class WorkspaceLimits:
 
     def applied(self, kernel: Kernel) -> AbstractContextManager[None]:
         limits = self._planned.get(key := kernel.prediction.key), self._binding.get(key)
-        return self._limited(kernel, min(filter(None, limits))) if any(limits) else nullcontext()
+        if not any(limits) or self._allocator.is_contended:
+            return nullcontext()
+        return self._limited(kernel, min(filter(None, limits)))
 
     @contextmanager
     def _limited(self, kernel: Kernel, limit: int) -> Iterator[None]:

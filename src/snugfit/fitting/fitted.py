@@ -1,26 +1,28 @@
-"""The wrappers that `fit` installs in place of a module's `forward` and `_apply`."""
+"""One call of `fit`: a scope that is entered by calling its model, a method or a submodule."""
 
-import copy
-import functools
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from snugfit._torch.modules import APPLY, convert_tensors
+from snugfit._torch import autograd
+from snugfit._torch.modes import is_recording
+from snugfit._torch.modules import convert_tensors
 from snugfit.backends import KINDS, backend_for, supported
 from snugfit.capture.paged import owner_of
-from snugfit.capture.tensors import bytes_by_storage
+from snugfit.capture.tensors import bytes_by_storage, tensors_in
 from snugfit.engine.options import Options, device_of
 from snugfit.engine.profiler import Profiler
 from snugfit.errors import BudgetError
-from snugfit.fitting.optimizer_hooks import WatchedOptimizer
-from snugfit.fitting.session import Session
+from snugfit.fitting import active, wrappers
+from snugfit.fitting.active import Args, Function, Kwargs
+from snugfit.fitting.optimizer_hooks import AnyOptimizer, WatchedOptimizer
+from snugfit.fitting.results import Results
+from snugfit.fitting.session import Callee, Session
 from snugfit.units import format_bytes
-
-_RECORD = "_snugfit"  # a second attribute, since other tools may wrap `forward` in their turn
 
 
 class Fitting:
@@ -30,17 +32,18 @@ class Fitting:
         self,
         model: nn.Module,
         options: Options,
-        optimizer: Optimizer | None = None,
+        optimizers: Iterable[Optimizer] = (),
         criterion: nn.Module | None = None,
         profiler: Profiler | None = None,
     ) -> None:
-        self.model, self.options, self._optimizer = model, options, optimizer
+        self.model, self.options, self._optimizers = model, options, list(optimizers)
         self.roots = [model] if criterion is None else [model, criterion]
         self.current: Session | None = None
+        self._results: Results | None = None
         self._weight: torch.Tensor | None = None
         self.profiler = profiler
         self.released = False
-        self._watched: WatchedOptimizer | None = None
+        self._watched: list[WatchedOptimizer] = []
         self._parts: list[nn.Module] = []  # submodules that were fitted, and share this budget now
 
     def session(self, device: torch.device | None = None) -> Session:
@@ -54,9 +57,9 @@ class Fitting:
     def _session_on(self, device: torch.device) -> Session:
         if not self.current or self.current.device != device:
             report = self.current.steps.report if self.current else None
-            if self.current:
-                self.current.release()
-            self.current = Session(self.roots, self._optimizer, device, self.options)
+            self._end_session()
+            self.current = Session(self.roots, self._optimizers, device, self.options)
+            self._results = Results(self.current)
             self.current.steps.profile(self.profiler)
             self.current.steps.carry_over(report)
         return self.current
@@ -64,19 +67,15 @@ class Fitting:
     def move_to(self, device: torch.device | None) -> None:
         """Moves the model, pages first, so weights that do not fit are never all resident."""
         self.page(device)
-        if device and any(weight.is_meta for weight in self.model.parameters()):
-            convert_tensors(
-                self.model, lambda tensor: tensor if tensor.is_meta else tensor.to(device)
-            )
-        elif device:
-            self.model.to(device)
+        if device:
+            move_unpaged(self.model, device)
 
     def page(self, device: torch.device | None) -> None:
         """Adopts the tensors that are paged already, and pages those that must be."""
         session = self._session_on(device) if device else self.session()
         session.pager.begin(is_moving=bool(device))
         if device and not backend_for(device).shares_ram:
-            _refuse_if_too_large(self.model, device)
+            refuse_if_too_large(self.model, device)
 
     def profile(self, profiler: Profiler) -> None:
         self.profiler = profiler
@@ -84,20 +83,99 @@ class Fitting:
 
     def install(self) -> None:
         for part in self.model.modules():
-            forward = vars(part).get(_RECORD)
-            if part not in self.roots and forward and any(map(owner_of, part.parameters())):
-                forward.fitting.release()
+            fitting = _fitting_with(part)
+            if part not in self.roots and fitting and any(map(owner_of, part.parameters())):
+                fitting.release()
                 self._parts.append(part)
         for module in *self.roots, *self._parts:
-            attributes = vars(module)
-            forward = Forward(self, module, attributes.get("forward"))
-            attributes["forward"] = attributes[_RECORD] = forward
-            attributes[APPLY] = Apply(self, module, attributes.get(APPLY))
-        if self._optimizer:
-            self._watched = WatchedOptimizer(self._optimizer, self._live_session)
+            wrappers.wrap(self, module)
+        for module in self.model, *self._parts:
+            wrappers.wrap_methods(self, module, vars(module).__contains__)
+            for part in wrappers.parts_of(module):
+                wrappers.wrap_part(self, part)
+        self._watched = [WatchedOptimizer(it, self._live_session) for it in self._optimizers]
+        AnyOptimizer.add(self)
+
+    def for_copy(self, model: nn.Module) -> "Fitting":
+        AnyOptimizer.add(fitting := Fitting(model, self.options))
+        return fitting
 
     def _live_session(self) -> Session | None:
-        return None if self.released else self.session()
+        return None if self.released or active.thread.block else self.session()
+
+    def session_for(self, optimizer: Optimizer) -> Session | None:
+        if not (session := self.current) or active.thread.block:
+            return None
+        if any(optimizer.state is named.state for named in self._optimizers):
+            return None
+        if optimizer not in session.footprint.optimizers:
+            weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+            if weights.isdisjoint(id(it) for root in self.roots for it in root.parameters()):
+                return None
+        return self.session()
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether a call of a submodule or a method now would be a part of another call."""
+        if active.thread.mode:
+            return False
+        session = self.current
+        return bool(session and session.is_calling) or _is_in_other_work()
+
+    def call(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Runs the `forward` of the model or of its criterion, or a function that stands for it."""
+        if block := active.thread.block:
+            return block.call(module, function, args, kwargs)
+        if self.released or autograd.is_exporting():
+            return function(*args, **kwargs)
+        unseen = None if module is self.roots[-1] else "the criterion has not run yet"
+        return self._call(Callee(module, function, self.model, unseen), args, kwargs)
+
+    def call_part(self, part: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        if self.released or active.thread.block:  # a block sees each call of a module itself
+            return function(*args, **kwargs)
+        if autograd.may_be_replayed() and not autograd.is_transforming():
+            with active.suspended(flushes=False) as scope:
+                session, call = self.session(), partial(function, *args, **kwargs)
+                is_own = scope is session.tensor_code
+                scope.flush() if scope and not is_own else None
+                inputs = list(tensors_in((args, kwargs)))
+                return session.tensor_code.record(call, inputs, must_run=not is_own)
+        return self._call(Callee(part, function), args, kwargs)
+
+    def _call(self, callee: Callee, args: Args, kwargs: Kwargs) -> Any:
+        with active.suspended() as scope:
+            if is_recording() or (session := self.session()).is_calling:
+                return callee.function(*args, **kwargs)  # the outer call has the budget
+            results, inputs = self._results, list(tensors_in((args, kwargs)))
+            assert results
+            if is_outermost := scope is not session.tensor_code:
+                results.before_call()
+            result = session.call(callee, args, kwargs, inputs)
+            if is_outermost:
+                results.track(result, inputs)
+            else:
+                session.tensor_code.keep(list(tensors_in(result)), inputs)
+            return result
+
+    def call_method(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        mode, session = active.thread.mode, self.current
+        is_inside = mode and session and mode.scope is session.tensor_code
+        is_plain = self.released or active.thread.block or self.is_calling
+        if is_inside or is_plain or autograd.is_transforming():
+            return function(*args, **kwargs)
+        with active.suspended():
+            session, results = self.session(), self._results
+            assert results
+            with results.in_method(), active.entered(session.tensor_code):
+                result = function(*args, **kwargs)
+            results.track(result, list(tensors_in((args, kwargs))), only_live=True)
+        return result
+
+    def move(self, module: nn.Module, convert: Function) -> None:
+        is_ours = module is self.model and self.current
+        if is_ours and self.current and (device := target_of(convert, self.current.device)):
+            self.page(device)
 
     def release(self, unpage: bool = False) -> None:
         """Removes the wrappers. Without `unpage`, pages stay for a later fitting to adopt."""
@@ -105,23 +183,40 @@ class Fitting:
             with self.session().idle():
                 self.session().pager.stop()
         self.released = True
-        for module in *self.roots, *self._parts:
-            attributes = vars(module)
-            for name in _RECORD, "forward", APPLY:
-                wrapper = attributes.get(name)
-                if isinstance(wrapper, _Wrapper) and wrapper.fitting is self:
-                    del attributes[name]
-                    attributes.update(
-                        {name: wrapper.own} if wrapper.own and name != _RECORD else {}
-                    )
-        if self._watched:
-            self._watched.remove()
-        if self.current:
+        for root in self.roots:
+            for module in root.modules():
+                wrappers.unwrap(self, module)
+        for watched in self._watched:
+            watched.remove()
+        AnyOptimizer.remove(self)
+        self._end_session()
+
+    def _end_session(self) -> None:
+        if self.current and self._results:
+            self._results.close()
             self.current.release()
-        self.current = None
+        self.current = self._results = None
 
 
-def _refuse_if_too_large(model: nn.Module, device: torch.device) -> None:
+def _is_in_other_work() -> bool:
+    """A backward pass runs submodules again for `torch.utils.checkpoint`, within its own plan."""
+    return is_recording() or autograd.current_pass() != -1 or autograd.is_exporting()
+
+
+def move_unpaged(model: nn.Module, device: torch.device) -> None:
+    if any(weight.is_meta for weight in model.parameters()):
+        convert_tensors(model, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+    else:
+        model.to(device)
+
+
+def target_of(convert: Function, device: torch.device) -> torch.device | None:
+    """Returns the other device that `convert` moves tensors to, if snugfit can run there."""
+    target = convert(torch.empty(0, device=device)).device
+    return supported(target) if target != device and target.type in KINDS else None
+
+
+def refuse_if_too_large(model: nn.Module, device: torch.device) -> None:
     """Raises `BudgetError` if the unpaged weights do not fit, before a move fails half way."""
     away = [t for t in (*model.parameters(), *model.buffers()) if not (owner_of(t) or t.is_meta)]
     places = {tensor.device for tensor in away} - {device}
@@ -136,64 +231,12 @@ def _refuse_if_too_large(model: nn.Module, device: torch.device) -> None:
         )
 
 
+def _fitting_with(module: nn.Module) -> Fitting | None:
+    forward = vars(module).get(wrappers.RECORD)
+    is_ours = isinstance(forward, wrappers.Forward) and isinstance(forward.owner, Fitting)
+    return forward.owner if is_ours else None  # type: ignore[union-attr, return-value]
+
+
 def fitting_of(model: nn.Module) -> Fitting | None:
-    forward = vars(model).get(_RECORD)
-    is_ours = isinstance(forward, Forward) and forward.fitting.model is model
-    return forward.fitting if is_ours and forward else None
-
-
-class _Wrapper:
-    name: ClassVar[str]  # of the method
-
-    def __init__(self, fitting: Fitting, module: nn.Module, own: Callable[..., Any] | None) -> None:
-        self.fitting, self._module = fitting, module
-        self.own = own  # a method that the instance had, as opposed to its class
-        self._inner = own or getattr(type(module), self.name).__get__(module)
-        # Libraries read the signature to choose the arguments that they pass.
-        functools.update_wrapper(self, self._inner, updated=())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """Gives a copy of the model a separate budget of the same size."""
-        module, own = copy.deepcopy(self._module, memo), copy.deepcopy(self.own, memo)
-        if self.fitting.released or self._module is not self.fitting.model:
-            return own or getattr(type(module), self.name).__get__(module)
-        fitting = memo.setdefault(id(self.fitting), Fitting(module, self.fitting.options))
-        return type(self)(fitting, module, own)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles the plain method, so that the model loads without snugfit."""
-        return (
-            (functools.partial, (self.own,)) if self.own else (getattr, (self._module, self.name))
-        )
-
-
-class Forward(_Wrapper):
-    name = "forward"
-
-    @property
-    def __code__(self) -> Any:
-        """The code of the wrapped `forward`, which `torch.export` reads."""
-        return self._inner.__code__
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.fitting.released:
-            return self._inner(*args, **kwargs)
-        return self.fitting.session().call(self._module, self._inner, args, kwargs)
-
-
-class Apply(_Wrapper):
-    """Wraps `_apply`, behind `to` and `cuda`, so that pages change device without being read."""
-
-    name = APPLY
-
-    def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        session = self.fitting.current
-        if session and self._module is self.fitting.model:
-            device = convert(torch.empty(0, device=session.device)).device
-            if device != session.device and device.type in KINDS:
-                self.fitting.page(supported(device))
-        return self._inner(convert, *args, **kwargs)
+    fitting = _fitting_with(model)
+    return fitting if fitting and fitting.model is model else None

@@ -1,15 +1,116 @@
-"""Hooks that make an optimizer step, and load its state, page by page."""
+"""Finds the optimizers of a budget's weights, and has them step and load state within it."""
 
 import functools
 import types
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, ClassVar, Protocol
 
+import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from snugfit.capture.tensors import map_tensors
+from snugfit._torch.modes import is_recording
+from snugfit._torch.modules import around_this_step
+from snugfit.capture.sites import calling_line
+from snugfit.capture.tensors import bytes_by_storage, map_tensors
+from snugfit.engine.live_eviction import kept_by_the_program
+from snugfit.errors import BudgetError
+from snugfit.fitting import active
 from snugfit.fitting.session import Session
+from snugfit.paging.updates import around_closure
+from snugfit.units import format_bytes
+
+
+class Listener(Protocol):
+    def session_for(self, optimizer: Optimizer) -> Session | None:
+        """Returns the session within which an optimizer that nobody has named is to step."""
+
+
+class AnyOptimizer:
+    """One hook for all optimizers of the process, which is there while anything listens."""
+
+    _listeners: ClassVar["weakref.WeakSet[Listener]"] = weakref.WeakSet()
+    _hook: ClassVar[RemovableHandle | None] = None
+
+    @classmethod
+    def add(cls, listener: Listener) -> None:
+        cls._listeners.add(listener)
+        cls._hook = cls._hook or register_optimizer_step_pre_hook(cls._before_step)
+
+    @classmethod
+    def remove(cls, listener: Listener) -> None:
+        cls._listeners.discard(listener)
+        if cls._hook and not cls._listeners:
+            cls._hook.remove()
+            cls._hook = None
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(optimizer: Optimizer, *_: Any) -> None:
+        with active.suspended():
+            for listener in () if is_recording() else list(AnyOptimizer._listeners):
+                if session := listener.session_for(optimizer):
+                    around_this_step(optimizer, functools.partial(step_within, session, optimizer))
+
+
+def step_within(
+    session: Session, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Runs an optimizer's step within a session's budget, which covers its state from now on."""
+    with active.suspended() as scope:
+
+        def resumed(closure: Callable[[], Any]) -> Any:
+            with active.entered(scope) if scope else nullcontext():
+                return closure()
+
+        args, kwargs = around_closure(resumed, args, kwargs)
+        nbytes = 0 if is_recording() else _make_room(session, optimizer)
+        with session.tensor_code.room.measuring(nbytes):
+            result = session.updates.step(optimizer, step, *args, **kwargs)
+        if nbytes:
+            session.end_update()
+        return result
+
+
+def _make_room(session: Session, optimizer: Optimizer) -> int:
+    """Makes room for an update that no plan has counted on, or refuses it. Returns its bytes if it
+    is then to run as it is, and to be measured."""
+    driver, footprint, planning = session.driver, session.footprint, session.planning
+    is_new = footprint.add_optimizer(optimizer)
+    if planning.limit is None or not (is_new or driver.tape.live.nbytes > planning.slack):
+        return 0
+    if is_new:
+        driver.tape.live.forget(bytes_by_storage(footprint.standing(), session.device))
+
+    def needed() -> int:
+        driver.count_persistent()
+        return driver.persistent.state_to_come + (driver.persistent.optimizer_workspace or 0)
+
+    if is_new and needed():
+        session.steps.cache.forget()
+    room = session.tensor_code.room
+    if not session.pager.is_on and needed() + room.taken() > planning.ceiling:
+        with session.idle():
+            while not session.pager.is_on and needed() + room.taken() > planning.ceiling:
+                if not driver.free_memory(False):
+                    error = _refusal(session, optimizer, needed() + room.taken())
+                    footprint.remove_optimizer(optimizer) if is_new else None
+                    raise error
+    return 0 if session.pager.is_on else needed()
+
+
+def _refusal(session: Session, optimizer: Optimizer, peak: int) -> BudgetError:
+    needed = session.planning.budget_for(peak)
+    return BudgetError(
+        f"A budget of {format_bytes(session.planning.budget)} is too small: "
+        f"{type(optimizer).__name__}.step ({calling_line()}) needs {format_bytes(needed)} "
+        f"({needed} bytes), with the weights, their gradients and its state. Nothing has been "
+        f"updated.{session.policy.obstacles(True)}{kept_by_the_program(session.driver)}",
+        needed,
+    )
 
 
 class WatchedOptimizer:
@@ -21,7 +122,7 @@ class WatchedOptimizer:
 
         def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if current := session():
-                return current.updates.step(optimizer, inner, *args, **kwargs)
+                return step_within(current, optimizer, inner, *args, **kwargs)
             return inner(*args, **kwargs)
 
         vars(step).update(getattr(self._earlier, "__dict__", {}))  # a scheduler's mark

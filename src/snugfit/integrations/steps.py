@@ -22,7 +22,7 @@ def planned_call(model: nn.Module, name: str, function: Function, *args: Any, **
         return function(*args, **kwargs)
 
     root = fitting.roots[-1] if name in _OF_THE_CRITERION else model
-    return fitting.session().call(root, named, (name, *args), kwargs)
+    return fitting.call(root, named, (name, *args), kwargs)
 
 
 class Override:

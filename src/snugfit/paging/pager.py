@@ -34,6 +34,14 @@ class Pager:
         with self._policy.moving(is_moving), self.pages.idle():
             self.review(trains=False)
 
+    def is_due(self) -> bool:
+        """Returns whether a review would have anything to do."""
+        is_paged = any(map(paged.owner_of, self._footprint.standing()))
+        return self.is_on or is_paged or self._policy.must_page(trains=False)
+
+    def forget_review(self) -> None:
+        self._reviewed = None
+
     def before_call(self, trains: bool, kind: Hashable | None) -> None:
         """Reviews the paging, unless that was last done for a call of the same `kind`."""
         groups = self._footprint.optimizer_groups
@@ -80,8 +88,8 @@ class Pager:
     def claim_all(self) -> None:
         self.registration.claim_all()
 
-    def stop(self) -> None:
-        """Materializes every page among this model's tensors, those of other owners too."""
+    def stop(self, with_others: bool = True) -> None:
+        """Materializes every page, and `with_others`, those of other owners among its tensors."""
         away = sum(slot.value.nbytes for slot in self._tape.pages() if slot.value.storage is None)
         if away and away > (free := self._driver.machine.backend.available_bytes()):
             raise MemoryError(
@@ -89,7 +97,7 @@ class Pager:
                 "free, so it stays paged. On a GPU, call model.cpu() first. To be rid of it, "
                 "delete it; snugfit.save can write it."
             )
-        for tensor in self._footprint.standing():
+        for tensor in self._footprint.standing() if with_others else ():
             if isinstance(owner := paged.owner_of(tensor), Pages) and owner is not self.pages:
                 with owner.reading(tensor) as slot:
                     owner.materialize(slot)

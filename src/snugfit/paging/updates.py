@@ -25,6 +25,17 @@ from snugfit.paging.pager import Pager
 Working = Callable[[bool], AbstractContextManager[None]]
 
 
+def around_closure(
+    around: Callable[[Callable[[], Any]], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the arguments of an optimizer's step, with `around` to call its closure, if any."""
+    if args and callable(args[0]):
+        return (functools.partial(around, args[0]), *args[1:]), kwargs
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": functools.partial(around, kwargs["closure"])}
+    return args, kwargs
+
+
 class Updates:
     def __init__(self, driver: Driver, saver: Saver, pager: Pager, working: Working) -> None:
         """`working` is told whether the work belongs to a step, and counts towards its budget."""
@@ -60,10 +71,7 @@ class Updates:
             record()
             return loss
 
-        if args and callable(args[0]):
-            args = functools.partial(unrecorded, args[0]), *args[1:]
-        elif callable(kwargs.get("closure")):
-            kwargs["closure"] = functools.partial(unrecorded, kwargs["closure"])
+        args, kwargs = around_closure(unrecorded, args, kwargs)
         with stack:
             record()
             return step(*args, **kwargs)
@@ -78,7 +86,7 @@ class Updates:
             recorder = RowRecorder(
                 self._driver.planning.capacity, self._tape, Sites(), flush, saver.pack
             )
-            with saver.while_recording(), recorder.recording():
+            with saver.while_recording(), recorder.recording(), recorder:
                 try:
                     yield
                 except BaseException as error:

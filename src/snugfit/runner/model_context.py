@@ -23,7 +23,7 @@ from snugfit.checkpoint.streaming import has_pages
 from snugfit.distributed.group.process_group import own_gpu
 from snugfit.distributed.parallel.state import parallel_state_of
 from snugfit.engine.footprint import Footprint
-from snugfit.engine.options import Options, device_of
+from snugfit.engine.options import Options, device_of, optimizers_of
 from snugfit.errors import InputError
 from snugfit.fitting.fitted import Fitting, fitting_of
 from snugfit.paging.offload_policy import is_in_a_file
@@ -70,7 +70,7 @@ class ModelContext:
         module = uncompiled(self.model)
         if earlier := fitting_of(module):
             earlier.release()
-        fitting = Fitting(module, self._options, self.optimizer, self._loss_module)
+        fitting = Fitting(module, self._options, optimizers_of(self.optimizer), self._loss_module)
         fitting.install()
         cudnn = torch.backends.cudnn
         try:
@@ -102,7 +102,7 @@ class ModelContext:
         return found | {"ranks": world_size()}
 
     def _footprint(self) -> Footprint:
-        return Footprint([self.model], self.optimizer, self.device)
+        return Footprint([self.model], optimizers_of(self.optimizer), self.device)
 
     def _autocast(self) -> AbstractContextManager[None]:
         is_narrow = self._precision == "bfloat16"

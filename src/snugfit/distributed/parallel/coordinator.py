@@ -1,6 +1,6 @@
 """Keeps a fitted model's calls in step with those on the other ranks."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -36,9 +36,10 @@ class RankCoordinator:
         return bool(self.parallel and self.parallel.exchanges_in_forward)
 
     @contextmanager
-    def calling(self, root: nn.Module, inputs: tuple[Any, ...]) -> Iterator[None]:
-        """Wraps one call of a fitted module. A `BudgetError` in it is raised on all ranks."""
-        parallel = self._find_parallel_state(root)
+    def calling(self, model: nn.Module, root: nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
+        """Wraps one call of `root`, which is the model or its criterion. A `BudgetError` in it is
+        raised on all ranks."""
+        parallel = self._find_parallel_state(model, root)
         with self._sharing_budget_errors():
             if not (parallel and parallel.is_spatial):
                 yield
@@ -47,13 +48,11 @@ class RankCoordinator:
                 self._spatial = SpatialPlanning(parallel.ranks, self._driver.planning)
                 self._driver.share_plans(self._spatial, partial(SpatialOpRunner, self._spatial))
             self._spatial.begin_call(inputs, self._tape.device)
-            is_model = root is self._footprint.roots[0]
-            with self._spatial.on_a_sample() if is_model else nullcontext():
+            with self._spatial.on_a_sample() if root is model else nullcontext():
                 yield
 
-    def _find_parallel_state(self, root: nn.Module) -> ParallelState | None:
-        model, wrapper = self._footprint.roots[0], running_wrapper()
-        if wrapper and root is model:
+    def _find_parallel_state(self, model: nn.Module, root: nn.Module) -> ParallelState | None:
+        if (wrapper := running_wrapper()) and root is model:
             self.parallel = DdpState(wrapper, model)
         elif root is model or not (isinstance(self.parallel, DdpState) and self.parallel.is_alive):
             self.parallel = parallel_state_of(model)
@@ -83,7 +82,8 @@ class RankCoordinator:
     def recording_backward(self) -> AbstractContextManager[None]:
         if not isinstance(self.parallel, DdpState):
             return nullcontext()
-        return comparing_addresses(self._footprint.roots[0].parameters(), self._tape)
+        weights = (weight for root in self._footprint.roots for weight in root.parameters())
+        return comparing_addresses(weights, self._tape)
 
     def agree(self) -> None:
         """Waits until all ranks know that their call fits, or raises another's `BudgetError`."""

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from snugfit._torch import autograd, settings
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
+from snugfit._torch.modes import is_recording
 from snugfit._torch.tensors import key_of, storage_of
 from snugfit.capture import aliases, interrupts, randomness
 from snugfit.capture.backward_inference import Node
@@ -60,7 +61,7 @@ class WarmStep:
         )
         self.pack, self.unpack = self.native.pack, self.native.unpack
         self.is_following, self.has_returned = True, False
-        self._weights = weights
+        self._weights, self._unplanned = weights, driver.unplanned
         self._but_gradients = driver.persistent.present
         if trace.recording.nodes:
             self._but_gradients -= self._gradient_bytes()
@@ -187,7 +188,9 @@ class WarmStep:
             gradients = gradients_of(self._weights)
         return sum(bytes_by_storage(gradients, self._driver.tape.device).values())
 
-    def _run_pass(self, run: Pass, _: Reach) -> Any:
+    def _run_pass(self, run: Pass, reach: Reach) -> Any:
+        if reach.creates_graph and not is_recording():
+            return self._driver.differentiate(run, reach)
         try:
             with self._driver.learning_from_refusals():
                 return run()
@@ -287,10 +290,12 @@ class WarmStep:
             large = (it.nbytes for it in outputs if it.nbytes > SMALL and not it.storage.expired())
             if sum(large) > allowed:
                 return "the program keeps an output that it used to drop"
+        if driver.has_outgrown(self._unplanned):
+            return "the program keeps more of what it has computed from the outputs"
         self.stored_copies, self._lacking = {}, []
         autograd.after_this_pass(self._end)
         counted = self._but_gradients + self._gradient_bytes() + driver.tape.in_memory() + arriving
-        counted += self.in_memory() + self.executor.bytes_loading
+        counted += self.in_memory() + self.executor.bytes_loading + driver.tape.live_elsewhere()
         driver.tracker.open(counted, driver.planning.budget)
         return ""
 

@@ -15,6 +15,7 @@ from snugfit.api import fit
 from snugfit.checkpoint.shards import find_tensors, listed, tensors_in
 from snugfit.engine.options import Budget, Size, read_options
 from snugfit.errors import BudgetError, InputError, UnsupportedError
+from snugfit.fitting import active
 from snugfit.integrations.transformers.matching import fill_from_recipes, load_weights, match
 from snugfit.integrations.transformers.recipes import Recipe
 from snugfit.integrations.transformers.saving import stream_saves
@@ -32,6 +33,7 @@ _REFUSED = {
 _PATCHING = threading.RLock()
 
 
+@active.outside()
 def from_pretrained(
     name: str | os.PathLike[str], budget: Size = "auto", *, model_class: Any = None, **options: Any
 ) -> Any:
