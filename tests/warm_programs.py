@@ -71,7 +71,7 @@ class WarmProgram(Program):
 
         self.hooks[layer] = hook
 
-    def backward(self, output, how):
+    def _backward(self, output, how):
         loss = output.cos().mean()
         self.seen.append(loss.detach().clone())
         if how == 1:
@@ -84,7 +84,7 @@ class WarmProgram(Program):
         elif how != 4:  # or the graph is dropped
             loss.backward()
 
-    def one_step(self, change):
+    def _one_step(self, change):
         self.rng, self.inputs, self.hooks = random.Random(self.seeds[0]), [], {}
         self.countdown[0] = self.plan.randrange(4) if change == "inside" else None
         fewer = self.plan.randint(-(-2 * self.rows // 3), self.rows)
@@ -98,7 +98,7 @@ class WarmProgram(Program):
             self.rng = random.Random(self.plan.random())
             for _ in range(self.plan.randint(1, 2) * (change == "between" and call == moment)):
                 self.statement("between_")()
-        self.backward(output, self.plan.randint(1, 4) if change == "backward" else 0)
+        self._backward(output, self.plan.randint(1, 4) if change == "backward" else 0)
         self.seen.append([tensor.detach().clone() for tensor in self.kept])
         self.seen.append([p.grad if p.grad is None else p.grad.clone() for p in self.parameters()])
 
@@ -113,7 +113,7 @@ class WarmProgram(Program):
             self.kept.clear()
             self.trace.append(f"step with {change}")
             with self.noting_plain_errors():
-                self.one_step(change)
+                self._one_step(change)
                 optimizer.step()
         states = torch.get_rng_state(), self.generator.get_state()
         return self.seen, [tensor.clone() for tensor in self.state_dict().values()], states

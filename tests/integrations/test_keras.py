@@ -12,6 +12,7 @@ from allocator import allocator_peak
 from twins import assert_same
 
 import snugfit
+from snugfit.integrations.steps import Override
 from snugfit.units import MiB
 
 os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu")
@@ -166,7 +167,7 @@ def test_after_a_budget_error_the_budget_that_it_names_works():
     assert caught.value.lower_bound  # dropout reads its seed
     model.fit(*rows(), callbacks=[FitCallback(3 * caught.value.needed, **UNTILED)], **QUIET)
     assert model.optimizer.iterations == 2
-    assert "compute_loss" not in vars(model)
+    assert not isinstance(model.compute_loss, Override)
 
 
 def test_what_cannot_work_is_refused_by_name(monkeypatch):

@@ -20,6 +20,7 @@ from twins import assert_same, batch, stack
 
 import snugfit
 from snugfit.integrations.lightning import FitCallback
+from snugfit.integrations.steps import Override
 from snugfit.units import MiB
 
 pytestmark = [
@@ -245,7 +246,7 @@ def test_after_a_budget_error_the_budget_that_it_names_works():
     model, data = Module(), loader(1)
     with pytest.raises(snugfit.BudgetError) as caught:
         trainer_with(FitCallback("600KiB")).fit(model, data)
-    assert "training_step" not in vars(model)
+    assert not isinstance(model.training_step, Override)
     trainer_with(FitCallback(caught.value.needed)).fit(model, data)
     assert moved(model)
 

@@ -190,12 +190,14 @@ def test_backward_tiles_with_no_gradient_are_not_computed(pool, skips, monkeypat
     assert (planned - calls.call_count > 10) == skips
 
 
-def test_a_second_order_pass_is_refused():
-    with float64(), random_tiles(0):
-        model = snugfit.fit(convnet(), "256MiB")
-        with pytest.raises(NotImplementedError, match="create_graph"):
-            torch.autograd.grad(model(image()).var(), model[0].weight, create_graph=True)
-        snugfit.release(model)
+def test_a_second_order_pass():
+    def program(fit):
+        model, x = fit(convnet()), image().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).var(), x, create_graph=True)
+        slope.square().sum().backward()
+        return state_of(model)
+
+    close_when_tiled(program)
 
 
 def test_a_step_lets_go_of_its_input_with_no_help_from_the_collector():

@@ -74,7 +74,9 @@ def test_an_impossible_budget_changes_nothing_and_names_one_that_works(budget, w
 
     def program(fit):
         model = fit(stateful())
-        return [train(model, batch()) for _ in range(3)]
+        for _ in range(3):  # a loss that needs room of its own is no part of what a call names
+            model(batch()).sum().backward()
+        return state_of(model)
 
     same_when_fitted(program, caught.value.needed, **WAYS[way])
 
@@ -108,20 +110,6 @@ def test_past_a_branch_on_data_the_need_is_a_lower_bound():
         needs.append(budget := caught.value.needed)
     assert needs[0] < needs[1]
     train(snugfit.fit(model, budget), x)
-
-
-@pytest.mark.parametrize("budget", ["min", "1GiB"])
-def test_second_order_gradients_are_refused_by_name(budget):
-    model, x = snugfit.fit(stack(), budget), batch().requires_grad_()
-    for _ in range(2):
-        train(model, x)
-        with pytest.raises(UnsupportedError, match="create_graph=True"):
-            torch.autograd.grad(model(x).sum(), x, create_graph=True)
-
-
-def test_function_transforms_are_refused_by_name():
-    with pytest.raises(UnsupportedError, match="vmap"):
-        torch.func.vmap(snugfit.fit(stack(), "min"))(batch())
 
 
 def test_a_saved_tensor_changed_in_place_is_an_error_as_in_plain():

@@ -238,8 +238,13 @@ def test_old_weights_are_stored_when_an_optimizer_steps_and_otherwise_it_is_refu
     options = {"budget": "12MiB", "write_price": 1000, "methods": ["offload", "recompute"]}
     with pytest.raises(UnsupportedError, match="changed in place"):
         same_when_fitted(program(CHANGES["data"]), **options)
-    with pytest.warns(snugfit.BudgetWarning):  # the user's own gradient of the table
-        assert same_when_fitted(program(fused_step), **options).ops_recomputed
+
+    def step(model, _):
+        model.table.grad = torch.ones(()).expand_as(model.table)  # a dense one would have no room
+        torch.optim.SGD([model.table], 0.1, foreach=False).step()
+
+    with pytest.warns(snugfit.BudgetWarning):  # the table comes back beside its new values
+        assert same_when_fitted(program(step), **options).ops_recomputed
 
 
 def test_an_input_of_an_op_that_looks_at_its_data_changes_between_the_passes():

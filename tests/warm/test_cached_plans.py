@@ -116,9 +116,9 @@ def test_a_criterion_and_a_sync_point_are_warm_too():
 def test_a_call_that_takes_another_path_takes_back_what_has_run(middle):
     def run(fit):
         model, seen = fit(build()), []
-        for step in range(6):
+        for step in range(7):
             model.zero_grad()
-            model.middle[0] = MIDDLES[middle] if step == 4 else same
+            model.middle[0] = MIDDLES[middle] if step == 5 else same
             with suppress(ZeroDivisionError):
                 finish(model, model(batch()))
             seen.append([state_of(model), [tensor.detach().clone() for tensor in model.kept]])

@@ -138,7 +138,7 @@ def test_under_autocast():
     def step(model, x):
         with torch.autocast(devices.DEVICE, torch.bfloat16):
             output = model(x)
-        output.float().cos().mean().backward()
+        output.cos().mean().backward()
         return output.detach(), state_of(model)
 
     _, traces = steps(deep, batches(), "1.75MiB", step)

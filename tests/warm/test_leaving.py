@@ -214,7 +214,7 @@ def test_an_error_in_the_first_of_two_warm_models_ends_its_measuring():
     first.first[0].weight.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         finish(second, second(first(batch())))
-    assert MemoryTracker._open is None
+    assert not MemoryTracker._open
     snugfit.release(first), snugfit.release(second)
 
 

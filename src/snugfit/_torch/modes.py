@@ -79,3 +79,16 @@ class ThreadMode(TorchDispatchMode):
 
     def __exit__(self, *_: Any) -> None:
         _pop_mode()
+
+
+def let_compiled_code_take(base: type) -> None:
+    """Lets compiled code take tensors of these classes. The dispatch mode under which it first runs
+    would refuse any subclass, though they have no `__torch_dispatch__`."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    class Types(tuple[type, ...]):
+        def __contains__(self, kind: Any) -> bool:
+            return issubclass(kind, base) or super().__contains__(kind)
+
+    if known := vars(runtime_wrappers).get("HANDLED_TYPES"):  # older torch has no such mode
+        vars(runtime_wrappers)["HANDLED_TYPES"] = Types(known)

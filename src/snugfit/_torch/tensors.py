@@ -55,6 +55,13 @@ def allow_access(key: int) -> None:
     _C._clear_storage_data_ptr_access_error_msg(key)  # older torch lacks it
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Returns the tensor inside the wrappers of `torch.func`'s transforms."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

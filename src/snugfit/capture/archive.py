@@ -2,6 +2,7 @@
 before it. To the plans of later calls they are only a number of bytes."""
 
 from collections import Counter, deque
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 from weakref import ref
@@ -79,6 +80,10 @@ class Archive(Generic[_Held]):
     def take_lent(self) -> list[Guard]:
         lent, self._lent = self._lent, []
         return lent
+
+    @property
+    def external_keys(self) -> Set[int]:
+        return self._externals.keys()
 
     def add_external(self, key: int, slot: Slot | None, held: _Held | None, nbytes: int) -> None:
         self._externals[key] = slot, held, nbytes

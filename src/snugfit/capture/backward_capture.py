@@ -13,6 +13,7 @@ from snugfit._torch import autograd
 from snugfit._torch.autograd import sequence_of
 from snugfit._torch.dispatch import OpOverload, no_torch_function
 from snugfit._torch.engine_proxy import Pass
+from snugfit._torch.tensors import storage_of
 from snugfit.capture import barriers
 from snugfit.capture.backward_inference import derivative_of
 from snugfit.capture.derivatives import Derivative
@@ -48,6 +49,7 @@ class _PassRecorder(Recorder):
 
     def __init__(self, saver: Saver, flush: Callable[[SyncPoint], None]) -> None:
         super().__init__(saver.tape, _NodeSites(), flush, saver.pack, backward=True)
+        self._frees_gradients = not (saver.tape.is_tiled or saver.tape.is_paging)
         self._ours: set[Derivative] = set(saver.tape.derivatives())
 
     def __torch_dispatch__(
@@ -57,16 +59,29 @@ class _PassRecorder(Recorder):
         tensors = tensors_among(args, kwargs)
         with no_torch_function():
             waiting = [tensor for tensor in tensors if self.awaits(tensor)]
+            reads_pages = any(map(self._tape.page_of, waiting))  # which would stay in memory
         # Nodes that feed leaves have the highest number; those of an inner pass are new.
         is_late = node is None or sequence_of(node) >= self.origins.first
-        is_ours = node and derivative_of(node) in self._ours
-        if is_ours or (waiting and is_late) or self._changes_an_operand(op, args, kwargs):
+        # With no nodes of its own, it is there for a graph that ran eagerly on what are now pages.
+        is_ours = node and (derivative_of(node) in self._ours or not self._ours)
+        is_ours = is_ours or reads_pages or (waiting and is_late)
+        if is_ours or self._changes_an_operand(op, args, kwargs):
             for tensor in tensors:
                 barriers.read_elsewhere(tensor, self)
+                self._lend_gradient(tensor)
             return super().__torch_dispatch__(op, types, args, kwargs)
         for tensor in waiting:
             self.before_reading(tensor)
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        with no_torch_function():
+            return self._note_made(result, tensors) if self._frees_gradients else result
+
+    def _lend_gradient(self, tensor: Tensor) -> None:
+        """Lets an untiled plan free a gradient from the user's nodes after its last use."""
+        if self._frees_gradients:
+            with no_torch_function():
+                if is_ordinary(tensor) and storage_key(tensor) in self._made:
+                    self._tape.lend(storage_of(tensor))
 
     def _changes_an_operand(self, op: Any, args: Args, kwargs: Kwargs) -> bool:
         """Returns whether an op writes to what kernels have yet to read, or may read again."""

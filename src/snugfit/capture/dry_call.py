@@ -1,7 +1,6 @@
 """Finds how much memory a function of torch's takes, by calling it on placeholders."""
 
 import math
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from snugfit._torch import profiling
 from snugfit._torch.dispatch import OpOverload, no_dispatch_modes, no_torch_function
 from snugfit._torch.modes import ThreadMode, without_modes
 from snugfit._torch.tensors import storage_key, storage_of, storage_users
@@ -121,8 +121,7 @@ class DryCalls(ThreadMode):
 
         self._made, self._peak, self._has_values = {}, 0, has_values
         try:
-            with without_modes(), no_torch_function(), torch.no_grad(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with without_modes(), no_torch_function(), torch.no_grad(), profiling.hidden():
                 twins, keywords = twin(args), {name: twin(it) for name, it in kwargs.items()}
                 with self:
                     function(*twins, **keywords)

@@ -48,8 +48,11 @@ _CHANGES_STORAGE = {"resize_", "resize_as_", "set_", "_resize_output_", "record_
 # These update running statistics, and their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _RUNNING_STATISTICS = ((3, "running_mean"), (4, "running_var"))
-# The first repoints its arguments, and C++ keeps the result of the second for the whole process.
-_UNDECLARED_EFFECTS = {"_cudnn_rnn_flatten_weight", "_cudnn_init_dropout_state"}
+# The first repoints its arguments, C++ keeps the result of the second for the whole process, and
+# that of the third has no memory.
+_UNDECLARED_EFFECTS = {
+    *("_cudnn_rnn_flatten_weight", "_cudnn_init_dropout_state", "_efficientzerotensor"),
+}
 # These keep random state outside any generator, or use up the reserve of their forward op.
 _HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "_cudnn_rnn_backward", "miopen_rnn_backward"}
 _SHAPED_LIKE = {

@@ -26,6 +26,7 @@ class ExtraMemory(NamedTuple):
     optimizer_workspace: int | None = None  # None if no optimizer steps after the backward pass
     lingering: int = 0  # the last step's outputs, which the user keeps until this call returns
     drops_outputs: bool = False  # the user is expected to, before the backward pass
+    loss: int = 0  # what the user's loss takes between the passes, with the first gradients
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def build(
     builder.add_kernels(tape.kernels, request.pinned)
     if request.sync_point:
         builder.add_sync_point(request.sync_point, extra.lingering)
-    claimed = builder.add_backward(request, extra.optimizer_workspace)
+    claimed = builder.add_backward(request, extra)
     if extra.drops_outputs:
         builder.drop_outputs()
     builder.add_later(Counter() if request.keep_graph else claimed)
@@ -179,7 +180,7 @@ class Builder:
         made = (value for kernel in self.program.kernels if kernel.done for value in kernel.writes)
         return [value for value in made if value in self.pages and not value.is_kept]
 
-    def add_backward(self, request: PlanRequest, optimizer_workspace: int | None) -> Counter[Slot]:
+    def add_backward(self, request: PlanRequest, extra: ExtraMemory) -> Counter[Slot]:
         """Returns how many of each slot's saves these ops will use up."""
         claimed: Counter[Slot] = Counter()
         if not request.backward:
@@ -198,7 +199,8 @@ class Builder:
             and (self.tape.pending() or not request.sync_point.reads)
         ):
             self.program.loss = len(self.ops)
-            self.ops.append(Op("the loss", (), tuple(seeds), Phase.RETURN, seconds=0.0))
+            more = max(0, extra.loss - sum(self.buffers[seed].nbytes for seed in seeds))
+            self.ops.append(Op("the loss", (), tuple(seeds), Phase.RETURN, more, seconds=0.0))
         else:
             made = {*seeds, *(buffer for earlier in traffic[:start] for buffer in earlier.writes)}
             waiting = {buffer for later in traffic[start:] for buffer in later.reads}
@@ -223,8 +225,8 @@ class Builder:
                     precision=chief.precision if chief else "",
                 )
             )
-        if optimizer_workspace is not None:
-            costs = {"workspace": optimizer_workspace, "seconds": 0.0, "site": Site("optimizer")}
+        if (workspace := extra.optimizer_workspace) is not None:
+            costs = {"workspace": workspace, "seconds": 0.0, "site": Site("optimizer")}
             self.ops.append(Op("step", phase=Phase.BACKWARD, **costs))  # type: ignore[arg-type]
         if request.keep_graph:  # the next pass starts from such gradients, before it can evict
             present = {*self.resident, *(buffer for op in self.ops for buffer in op.writes)}

@@ -27,12 +27,18 @@ class Rollback:
         ]
 
     def counters(self) -> list[tuple[int, str]]:
-        """Returns the numeric attributes that have changed, each with the `id` of its module."""
+        """Returns the attributes that the call has counted up or added to, each with the `id` of
+        its module."""
         attributes = self._model.attributes
-        if all(map(is_, now := attributes.current_items(), attributes.items)):
+        grown = {id(cache) for cache, earlier in self._caches if len(cache) != len(earlier)}
+        if all(map(is_, now := attributes.current_items(), attributes.items)) and not grown:
             return []
         entries = zip(attributes.places(), attributes.items, now, strict=True)
-        return [place for place, a, b in entries if type(a) is type(b) in (int, float) and a != b]
+        return [
+            place
+            for place, a, b in entries
+            if id(a) in grown or (type(a) is type(b) in (int, float) and a != b)
+        ]
 
     def restore(self) -> None:
         for snapshot in self._model.snapshots:

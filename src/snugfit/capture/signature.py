@@ -59,9 +59,8 @@ class CallGuards:
             lasts = [place not in self._counters for place in attributes.places()]
             others = [*compress(attributes.items, map(gt, lasts, matters))]
             matters = [*map(and_, matters, lasts)]
-        numbers += map(
-            _numbers_of_attribute, dict(zip(map(id, others), others, strict=True)).values()
-        )
+        distinct = dict(zip(map(id, others), others, strict=True)).values()
+        numbers += _found(map(_numbers_of_attribute, distinct))
         kind += compress(chain.from_iterable(attributes.names), matters)
         kind += compress(attributes.items, matters)
         kind += map(id, model.modules)
@@ -86,8 +85,12 @@ def _numbers_in(item: Any, depth: int = _DEEPEST) -> Hashable:
     if type(item) is tuple and _NUMBERS.issuperset(map(type, item)):
         return item
     if len(items) > _LONGEST:
-        return None
-    return tuple([_numbers_in(it, depth - 1) for it in items])
+        return ()
+    return _found(_numbers_in(it, depth - 1) for it in items)
+
+
+def _found(numbers: Iterable[Hashable]) -> tuple[Hashable, ...]:
+    return tuple([it for it in numbers if it is not None and it != ()])
 
 
 def _numbers_of_attribute(item: Any) -> Hashable:

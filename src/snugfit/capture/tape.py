@@ -89,7 +89,6 @@ class Tape:
         self.reclaimed: set[Value] = set()  # activations that were lent, and have no recipe
         self._sources: set[Value] = set()  # what dropped tensors would be recomputed from
         self.archive = Archive[Held]()
-        self._stored_for_others: Counter[str] = Counter()  # bytes, by tier
         self._awaited: set[Value] = set()
         self._is_paused = False
 
@@ -105,14 +104,6 @@ class Tape:
 
     def set_paging(self, is_on: bool) -> None:
         self.is_paging = is_on
-
-    def count_stored(self, tier: str, change: int) -> None:
-        """Counts bytes in a slower tier that belong to no value on the tape."""
-        self._stored_for_others[tier] += change
-
-    def stored_elsewhere(self) -> Counter[str]:
-        """Returns, by tier, the bytes that no plan has a buffer for."""
-        return self.archive.stored + self._stored_for_others
 
     def count_saves(self, change: int) -> int:
         self.saves += change
@@ -468,7 +459,7 @@ class Tape:
     def live_elsewhere(self) -> int:
         """The bytes of the scope's live tensors that no plan has a buffer for."""
         tables = self.held.keys(), self.slots.keys(), self.weights.keys()
-        return self.live.bytes_besides(*tables, self.archive.keys)
+        return self.live.bytes_besides(*tables, self.archive.external_keys)
 
     def prune(self) -> None:
         """Forgets what nothing can ask for again. Memory and copies go with their values."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit import system
+from snugfit._torch import autograd
 from snugfit._torch.dispatch import DispatchKey, excluding, no_dispatch_modes, no_torch_function
 from snugfit._torch.tensors import (
     allow_access,
@@ -27,6 +28,7 @@ from snugfit._torch.tensors import (
     storage_users,
     swap_memory,
     tree_map_only,
+    unwrapped,
 )
 from snugfit.capture import aliases
 
@@ -247,8 +249,10 @@ def is_plain(tensor: Tensor) -> bool:
 def bytes_by_storage(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
     """Returns each storage's bytes; 0 for one that only the user's alias keeps from paging."""
     storages: list[UntypedStorage] = []
+    is_transforming = autograd.is_transforming()
     with no_torch_function():
         for tensor in tensors:
+            tensor = unwrapped(tensor) if is_transforming else tensor
             if type(tensor) in _PLAIN and tensor.layout is _STRIDED:
                 if tensor.device == device:
                     storages.append(storage_of(tensor))

@@ -10,11 +10,16 @@ import torch
 from torch import Tensor
 
 from snugfit._torch.dispatch import no_subclass_function
+from snugfit._torch.modes import let_compiled_code_take
 from snugfit.capture.operators import tensors_among
 from snugfit.capture.stand_in import StandIn
 
-# Their fused paths round differently, and are taken only for a tensor of torch's own class.
-_NEED_PLAIN_TENSORS = "torch.nn.modules.activation", "torch.nn.modules.transformer"
+# The modules of torch that treat a subclass differently, by the first method that they call on it.
+# The layers would leave their fused paths, which round differently.
+_NEED_PLAIN_TENSORS = {
+    "dim": ("torch.nn.modules.activation", "torch.nn.modules.transformer"),
+    "detach": ("torch.nn.parameter",),
+}
 
 
 class Owner(Protocol):
@@ -39,16 +44,21 @@ class Tracked(Tensor):
         return _run(cls.snugfit_owner(), func, args, kwargs)
 
 
+let_compiled_code_take(Tracked)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(owner: Owner | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    tensors = tensors_among(args, kwargs)
-    if not owner or (function is Tensor.dim and _caller() in _NEED_PLAIN_TENSORS):
+    tensors = [it for it in tensors_among(args, kwargs) if isinstance(it, Tracked)]
+    if not tensors:  # torch has found one in a container that no op takes
+        with no_subclass_function():
+            return function(*args, **kwargs)
+    callers = _NEED_PLAIN_TENSORS.get(function.__name__)
+    if not owner or (callers and _caller() in callers):
+        owner = None
         for tensor in tensors:
             unmark(tensor)
-    with unmarked(tensors) as found:
-        if not found and owner:  # it lies in a container that ops do not take
-            with no_subclass_function():
-                return function(*args, **kwargs)
+    with unmarked(tensors):
         return owner.compute(function, args, kwargs) if owner else function(*args, **kwargs)
 
 
@@ -89,13 +99,13 @@ def unmark(tensor: Tensor) -> None:
 
 
 @contextmanager
-def unmarked(tensors: Iterable[Tensor]) -> Iterator[bool]:
-    """Makes tracked tensors plain in this context. Yields whether there are any."""
+def unmarked(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Makes tracked tensors plain in this context."""
     marked = [(tensor, type(tensor)) for tensor in tensors if isinstance(tensor, Tracked)]
     for tensor, _ in marked:
         unmark(tensor)
     try:
-        yield bool(marked)
+        yield
     finally:
         for tensor, kind in marked:
             if type(tensor) is kind.unmarked:

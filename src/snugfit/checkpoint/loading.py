@@ -32,6 +32,12 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         path: a .safetensors file, an index of shards, or a folder that has either.
     """
     module, source = module_of("model", model), Path(path).expanduser().absolute()
+    load_tensors(module, find_tensors(source), source)
+    return model
+
+
+def load_tensors(module: nn.Module, stored: Mapping[str, Stored], source: object) -> None:
+    """Fills a model from tensors that have been located in `source`, once they are seen to fit."""
     state = state_of(module)
     own = {id(tensor) for tensor in chain(module.parameters(), module.buffers())}
     if made := [name for name, tensor in state.items() if id(tensor) not in own]:
@@ -39,7 +45,6 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             f"{listed(made)} in this model's state_dict are not its parameters or buffers, so "
             "snugfit cannot fill them. Use load_state_dict."
         )
-    stored = find_tensors(source)
     if problems := _mismatches(state, stored):
         if is_pretrained(module):
             problems.append(
@@ -53,7 +58,6 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         for name, buffer in rebuilt_buffers(module, {id(tensor) for tensor in sources}).items():
             put(module, name, buffer)
         fill(module, sources)
-    return model
 
 
 def _mismatches(state: Mapping[str, Tensor], stored: Mapping[str, Stored]) -> list[str]:

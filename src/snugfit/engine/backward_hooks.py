@@ -14,7 +14,6 @@ from torch import Tensor
 from snugfit import system
 from snugfit._torch import autograd
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
-from snugfit._torch.modes import is_recording
 from snugfit.capture import interrupts
 from snugfit.capture.backward_inference import Node
 from snugfit.capture.derivatives import Derivative, Elsewhere
@@ -99,8 +98,8 @@ class BackwardHooks:
     def _run_pass(self, run: Pass, reach: Reach) -> Any:
         """Records the pass if the step is tiled or paged. However it ends, the cap is lifted."""
         driver = self._driver
-        if reach.creates_graph and not is_recording():
-            return driver.differentiate(run, reach)
+        if reach.creates_graph:
+            return driver.record_pass(run, reach)
         if driver.tape.archive:
             driver.restore_calls()
         backward_capture = next(

@@ -64,7 +64,7 @@ class PlanInputs:
         """The bytes that are taken besides those of the kernels' results."""
         extra, tape = self.extra, self.tape
         held = sum(it.nbytes for it in tape.held.values())
-        own = extra.state, extra.optimizer_workspace or 0, extra.lingering
+        own = extra.state, extra.optimizer_workspace or 0, extra.lingering, extra.loss
         return *own, sum(tape.weights.values()), held
 
     @property
@@ -88,7 +88,7 @@ class PlanInputs:
         return self._device(len(program.activations))
 
     def _device(self, buffers: int) -> Device:
-        device, taken = self.costs.device(buffers), self.tape.stored_elsewhere()
+        device, taken = self.costs.device(buffers), self.tape.archive.stored
         tiers = (replace(it, capacity=max(0, it.capacity - taken[it.name])) for it in device.tiers)
         return replace(device, tiers=tuple(tiers)) if taken else device
 

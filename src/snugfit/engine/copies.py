@@ -79,7 +79,7 @@ class CopySpace:
             )
             spare = executor.plan.planned_peak - taken - sum(outputs)  # for their gradients
             copied = sum(copy.nbytes for copy in driver.tape.guards.copies())
-            room = min(room, max(spare, _ALWAYS - copied))
+            room = min(room, max(spare, _ALWAYS - copied)) - driver.headroom.loss
         return room
 
     def store(self, values: list[Value]) -> None:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from torch import OutOfMemoryError
@@ -54,6 +54,13 @@ from snugfit.units import MiB, format_bytes
 _ARCHIVE_STEPS = 32  # in the capacity
 
 
+class Headroom(NamedTuple):
+    """The bytes that plans leave free for the program's tensor code, so that it can run eagerly."""
+
+    loss: int = 0  # between the two passes
+    kept: int = 0  # throughout
+
+
 class PlanMode(Enum):
     """How a plan may be made."""
 
@@ -84,13 +91,13 @@ class Driver:
         # Makes room for a step that has no plan, as by paging. It is told whether to move only what
         # takes much of the budget, and returns whether it has done anything.
         self.free_memory: Callable[[bool], bool] = lambda _: False
-        # Runs a backward pass that builds a graph, as a call of its own.
-        self.differentiate: Callable[[Pass, Reach], Any] = lambda run, _: run()
+        # Records, plans and runs a backward pass that no plan has expected.
+        self.record_pass: Callable[[Pass, Reach], Any] = lambda run, _: run()
         self.persistent = PersistentMemory({}, 0, 0, None)
         self.reserved = 0  # bytes held by calls on the eager fast path, and by mapped files
-        self.headroom = 0  # bytes that plans leave free for tensor code, such as a loss
+        self.headroom = Headroom()
         self.planned_beside = 0  # what `unplanned` was as the current plan began
-        self._is_short = False
+        self._outgrown_by = 0
         self.growth = 0  # bytes that the calls of the last plan take in plain PyTorch
         self.has_fitted = False  # a step has been completed within this budget
         self.steps = 0  # that have been completed
@@ -116,30 +123,31 @@ class Driver:
     def free_memory_with(self, free_memory: Callable[[bool], bool]) -> None:
         self.free_memory = free_memory
 
-    def differentiate_with(self, differentiate: Callable[[Pass, Reach], Any]) -> None:
-        self.differentiate = differentiate
+    def record_passes_with(self, record_pass: Callable[[Pass, Reach], Any]) -> None:
+        self.record_pass = record_pass
 
     def reserve(self, nbytes: int) -> None:
         """Counts so many bytes from now on that no plan knows of."""
         self.reserved = nbytes
 
-    def keep_free(self, nbytes: int) -> None:
-        self.headroom = nbytes
+    def keep_free(self, headroom: Headroom) -> None:
+        self.headroom = headroom
 
     def has_outgrown(self, unplanned: int) -> bool:
         """Returns whether more is taken besides a plan than the `unplanned` that it counted on."""
-        self._is_short |= (has_outgrown := self.unplanned > unplanned)
+        if has_outgrown := self.unplanned > unplanned:
+            self._outgrown_by = self.tape.live_elsewhere()
         return has_outgrown
 
-    def take_shortage(self) -> bool:
-        """Returns whether a plan has been outgrown since the last time that this was asked."""
-        is_short, self._is_short = self._is_short, False
-        return is_short
+    def take_outgrowth(self) -> int:
+        """Returns the bytes of the live tensors that have outgrown a plan, and forgets them."""
+        nbytes, self._outgrown_by = self._outgrown_by, 0
+        return nbytes
 
     @property
     def unplanned(self) -> int:
         """The bytes that plans leave to others. It is rounded, so that steps share their plans."""
-        live, unit = max(self.tape.live_elsewhere(), self.headroom), self.planning.slack
+        live, unit = max(self.tape.live_elsewhere(), self.headroom.kept), self.planning.slack
         return self.reserved + (-(-live // unit) * unit if live > unit else 0)
 
     def start_log(self) -> None:
@@ -283,7 +291,9 @@ class Driver:
         if archive := self.tape.archive:  # rounded up, so that several calls share a plan
             unit = max(1, self.planning.capacity // _ARCHIVE_STEPS * bool(self._call))
             state += -(-(archive.nbytes + archive.seeds) // unit) * unit
-        extra = ExtraMemory(state, persistent.optimizer_workspace, lingering, self.drops_outputs)
+        extra = ExtraMemory(
+            state, persistent.optimizer_workspace, lingering, self.drops_outputs, self.headroom.loss
+        )
         planners = self.costs, self.planning, self.tiler, self.machine.backend.shares_ram
         sharing = self.sharing if self._shares else None
         return PlanInputs(self.tape, request, extra, *planners, must_run, self.has_fitted, sharing)

@@ -17,6 +17,7 @@ from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
 from snugfit._torch.modes import is_recording
 from snugfit._torch.tensors import storage_key
+from snugfit.capture.saving import Saver
 from snugfit.capture.tensors import is_ordinary, tensors_in
 from snugfit.engine.driver import Driver
 from snugfit.engine.eager_saves import EagerSaves
@@ -35,14 +36,18 @@ class _Call:
 
 
 class EagerCalls:
-    def __init__(self, driver: Driver, ended: Callable[[], None]) -> None:
-        self._driver, self._ended = driver, ended
+    def __init__(self, driver: Driver, saver: Saver, ended: Callable[[], None]) -> None:
+        self._driver, self._saver, self._ended = driver, saver, ended
         self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()
         self._pass: int | None = None
         self.running_on: int | None = None  # the thread of the call that is under way
 
     def __len__(self) -> int:
         return len(self._calls)
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self._pass is not None
 
     @property
     def held(self) -> int:
@@ -73,14 +78,10 @@ class EagerCalls:
         has_hooks = fit.runs_python or autograd.pack_hook() or autograd.is_transforming()
         return bool(self._driver.machine.backings) and not has_hooks
 
-    def evict(self) -> bool:
-        """Offloads what the calls have saved. Returns whether that has freed anything."""
-        total = 0
+    def hand_over(self) -> None:
+        """Lets plans move what the calls have saved."""
         for call in self._calls:
-            freed = call.saves.evict(self._driver) if call.saves else 0
-            call.held, total = max(0, call.held - freed), total + freed
-        self._driver.tracker.stats.count(offloaded=total)
-        return bool(total)
+            call.held = max(0, call.held - call.saves.put_on_tape()) if call.saves else call.held
 
     def call(self, fit: Fit, function: Callable[[], Any], inputs: list[Tensor]) -> Any:
         driver = self._driver
@@ -88,7 +89,7 @@ class EagerCalls:
             given = (it for it in inputs if not driver.tape.is_live(it))
             counted = fit.standing + sum(tensor.numel() * tensor.itemsize for tensor in given)
             has_upstream = any(tensor.grad_fn for tensor in inputs)
-        saves = EagerSaves() if self._is_heavy(fit) and self._can_evict(fit) else None
+        saves = EagerSaves(self._saver) if self._is_heavy(fit) and self._can_evict(fit) else None
         before, first_sequence = driver.machine.allocator.live(), autograd.next_sequence()
         self._measure(counted)
         try:
@@ -118,6 +119,7 @@ class EagerCalls:
     def _measure(self, counted: int) -> None:
         driver = self._driver
         counted += self.held + driver.tape.live_elsewhere()
+        counted += driver.tape.in_memory() if driver.tape.saves else 0
         driver.tracker.open(counted, driver.planning.budget)
 
     def _run_pass(self, fit: Fit, first_sequence: int, run: Pass, reach: Reach) -> Any:
@@ -127,7 +129,10 @@ class EagerCalls:
                 return run()
             if fit.differentiates:
                 return self.call(fit, run, [])
-            return self._driver.differentiate(run, reach)
+            return self._driver.record_pass(run, reach)
+        if self._driver.tape.is_paging and not self._driver.tape.derivatives():
+            self._calls.clear()
+            return self._driver.record_pass(run, reach)  # weights that it saved have become pages
         tracker = self._driver.tracker
         earlier = (node for node in reach.other_nodes if sequence_of(node) < first_sequence)
         following = max(earlier, key=lambda node: sequence_of(node), default=None)

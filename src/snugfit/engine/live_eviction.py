@@ -7,9 +7,8 @@ from torch.nn import Parameter
 
 from snugfit import system
 from snugfit._torch import settings
-from snugfit._torch.tensors import base_of, storage_of, storage_users
+from snugfit._torch.tensors import base_of, storage_of, storage_users, tensor_users
 from snugfit.capture import adoption, aliases
-from snugfit.capture.sharing import may_be_exported
 from snugfit.capture.stand_in import Owner, StandIn
 from snugfit.capture.tensors import tensors_on
 from snugfit.engine.driver import Driver
@@ -24,6 +23,7 @@ def evict_live_tensors(driver: Driver, owner: Owner, only_if_heavy: bool) -> boo
     """Returns whether it has freed anything. Call it while no plan is running."""
     tape, entries = driver.tape, dict(driver.tape.live.entries)
     keys = {key for key, it in entries.items() if it.nbytes >= _LEAST and key not in tape.weights}
+    keys -= tape.archive.external_keys
     nbytes = sum(entries[key].nbytes for key in keys)
     is_light = _HEAVY * nbytes < driver.planning.capacity
     if not (keys and driver.machine.backings) or (only_if_heavy and is_light):
@@ -57,15 +57,14 @@ def _can_be_evicted(driver: Driver, key: int, tensors: list[Tensor]) -> bool:
     tape = driver.tape
     saves = [it for it in tape.saved_externals if it.slot is tape.slots.get(key)]
     known = {id(it) for it in (*tensors, *(saved.tensor for saved in saves)) if it is not None}
-    has_views = any(base_of(tensor) is not None for tensor in tensors)
+    views = Counter(id(base) for tensor in tensors if (base := base_of(tensor)) is not None)
     return (
         storage_users(key) == len(known) + 1
         and storage_of(tensors[0]).resizable()
         and not (key in aliases.addressed or key in tape.exposed)
-        and not any(
-            isinstance(it, Parameter) or (it.is_leaf and it.requires_grad) for it in tensors
-        )
-        and (has_views or not any(map(may_be_exported, tensors)))
+        and not any(it.is_leaf and it.requires_grad for it in tensors)
+        and not any(isinstance(tensor, Parameter) for tensor in tensors)
+        and all(tensor_users(tensor) == 1 + views[id(tensor)] for tensor in tensors)
     )
 
 
@@ -76,7 +75,7 @@ def kept_by_the_program(driver: Driver) -> str:
         by_line[entry.source] += entry.nbytes * (key not in tape.weights)
     for slot in tape.visible():
         by_line[slot.value.site.source] += slot.value.nbytes * slot.deferred
-    if _HEAVY * by_line.total() < driver.planning.capacity:
+    if _HEAVY * by_line.total() <= max(0, driver.planning.capacity):
         return ""
     ((line, nbytes),) = by_line.most_common(1)
     return (

@@ -35,6 +35,7 @@ class Call(NamedTuple):
     unpaged: TiledProgram | None = None  # as it was before paging began, for a refusal
     speculator: Speculator | None = None
     is_tensor_code: bool = False  # and not a call of a model
+    spare: int = 0  # bytes to leave free as it returns
 
 
 def deliver(
@@ -81,7 +82,7 @@ def attempt(
         deferred = frozenset(ports if defer else ())
         trace = partial(trace_backward, saver, list(derivatives), deferred)
         return PlanRequest(
-            SyncPoint("the return", materialize=real),
+            SyncPoint("the return", materialize=real, workspace=call.spare),
             call.expected,
             trace_backward=trace if derivatives else None,
             pinned=_worth_a_copy(driver, large) if defer else frozenset(),
@@ -107,7 +108,9 @@ def attempt(
             break
     if driver.tape.archive:
         driver.tape.restore()
-        return attempt(driver, saver, call._replace(expected=driver.tape.expected()))
+        return attempt(
+            driver, saver, call._replace(expected=call.expected and driver.tape.expected())
+        )
     if driver.free_memory(False):
         return attempt(driver, saver, call)
     deferring = request_for(True) if large else None

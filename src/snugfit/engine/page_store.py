@@ -1,5 +1,6 @@
 """Moves pages between plans, one at a time and with nothing else going on."""
 
+from collections import Counter
 from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
@@ -71,7 +72,7 @@ class PageStore:
         return written
 
     def _room(self) -> dict[str, int]:
-        used = self._tape.stored_elsewhere()
+        used = Counter(self._tape.archive.stored)
         for value in self._tape.values():
             if place := value.copy or value.blocks:
                 used[place.tier] += whole_blocks(value.nbytes)

@@ -51,7 +51,7 @@ class Phases:
         self.steps = Steps(driver)
         self.saver = Saver(self._tape, fetch, self._discard_if_idle)
         self.backward = BackwardHooks(driver, self.saver, self._before_node, self.end_backward)
-        self.eager = EagerCalls(driver, self.end_backward)
+        self.eager = EagerCalls(driver, self.saver, self.end_backward)
         self._copies = CopySpace(driver, lambda: self.warm)
         self._tape.guards.keep_copies_in(self._copies)
         self.warm: WarmStep | None = None

@@ -89,6 +89,7 @@ class PlannedCall:
         self._unseen, self._must_run = request.unseen, request.must_run
         self._speculator, self._has_branched = Speculator(scope.driver, None), False
         self._before = 0  # the bytes that are taken as it begins, or that the optimizer will take
+        self._input_bytes = 0
         self._recorder: Recorder | None = None
         self._results: list[weakref.ref[Tensor]] = []  # a backward pass may start from these
         self.counters: list[tuple[int, str]] = []  # attributes that the call has counted up
@@ -129,16 +130,18 @@ class PlannedCall:
         self._scope.paging.on_adoption(rollback.note_data)
         if driver.machine.backend.shares_ram:
             steps.reserve_for_sources(sum(map(resident_bytes, inputs)))
+        self._phases.eager.hand_over()
         driver.reserve(self._phases.eager.held + steps.for_sources)
         if tape.is_paging:  # gradients that the user has dropped may still be in memory
             tape.prune()
+        held = set(tape.held)
         with Transaction(driver, *given, rollback=rollback) as transaction:
+            self._input_bytes = sum(it.nbytes for key, it in tape.held.items() if key not in held)
             with self._scope.footprint.knowing(self._model):
                 driver.open_tracker()
             standing = driver.persistent.present + driver.persistent.state_to_come
-            live = tape.live_elsewhere()
             self._before = driver.tracker.counted + driver.persistent.state_to_come
-            memory = self._memory()
+            memory, unplanned = self._memory(), driver.unplanned
             recorder, log = self._new_recorder(memory)
             self._recorder, warm, nodes = recorder, self._phases.warm, []
             try:
@@ -152,12 +155,16 @@ class PlannedCall:
             finally:
                 self._recorder = None
             traced: Recording | str | None = None
+            live = tape.live_elsewhere()
             if warm := self._phases.warm:
                 graph = self._end_warm(warm)
             else:
                 nodes = self._deliver(recorder)
-                graph = nodes[-1][1] if nodes else None
-                traced = self._recording(log, nodes, recorder, memory) if log and memory else None
+                graph, live = nodes[-1][1] if nodes else None, min(live, driver.planned_beside)
+                if log and memory:  # its plan may have had to free some of what was there
+                    state = memory.state - unplanned + driver.planned_beside
+                    memory = memory._replace(state=state, loss=driver.headroom.loss)
+                    traced = self._recording(log, nodes, recorder, memory)
                 self._phases.backward.attach(nodes)
             transaction.commit()
         # A new counter changes the signature, so the next call is recorded, and finds it.
@@ -167,7 +174,9 @@ class PlannedCall:
         node = weakref.ref(graph) if graph else None
         runs_python = bool(recorder.origins.foreign) or any(it.runs_python for _, it in nodes)
         facts = self._has_branched, node, traced, self._request.differentiates, runs_python
-        steps.calls.append(Recorded(signature, standing, live, *facts))
+        steps.calls.append(
+            Recorded(signature, standing, live, *facts, self._request.is_tensor_code)
+        )
 
     def _memory(self) -> Memory | None:
         """Returns None unless the call is all of its step so far, as a warm one has to be."""
@@ -179,8 +188,11 @@ class PlannedCall:
         persistent = driver.persistent
         weights = sum(persistent.weights.values())
         state = persistent.state + persistent.state_to_come + driver.unplanned
+        stand_ins = (slot.value for slot in tape.slots.values() if not slot.is_page)
+        state += sum(it.nbytes for it in stand_ins if it.storage is not None and not it.external)
         inputs = sum(held.nbytes for held in tape.held.values())
-        return Memory(weights, state, persistent.optimizer_workspace or 0, inputs, tape.lingering())
+        workspace = persistent.optimizer_workspace or 0
+        return Memory(weights, state, workspace, inputs, tape.lingering(), driver.headroom.loss)
 
     def _new_recorder(self, memory: Memory | None) -> tuple[Recorder, OpLog | None]:
         tape, traces, signature = self._tape, self._steps.traces, self._signature
@@ -248,12 +260,16 @@ class PlannedCall:
         driver.tracker.stats.note_peaks(referenced=self._before + self._sites.most())
         branches = "the model branches on its data, and other data may need more"
         unseen = branches if self._has_branched else self._unseen
-        expected = self._tape.expected()
+        # The next op may drop this one's result, and the backward pass will be recorded anyway.
+        is_one_op = self._request.is_tensor_code and self._must_run
+        expected = [] if is_one_op else self._tape.expected()
         call = outputs.Call(nodes, expected, unseen, self._must_run, bool(self._unseen))
         self._scope.paging.claim_all()  # the call may have given a weight new data
         call = call._replace(
             speculator=self._speculator, is_tensor_code=self._request.is_tensor_code
         )
+        if len(self._phases.eager):  # what they saved would fill all room for the next inputs
+            call = call._replace(spare=self._input_bytes)
         outputs.deliver(driver, saver, call, self._scope.owner, self._scope.agree)
         return nodes
 

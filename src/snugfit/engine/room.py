@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from snugfit.engine.driver import Driver
+from snugfit.engine.driver import Driver, Headroom
 from snugfit.engine.footprint import Footprint
 from snugfit.engine.phases import Phases
 
@@ -18,7 +18,7 @@ class Room:
         self._in_graphs = 0  # bytes that ops have made for a backward pass that is still to come
         self._wanted = 0  # the most that they have needed, with those
         self._is_short = False
-        self._too_much = driver.planning.capacity // _FIXED  # for plans to leave free
+        self._too_much = driver.planning.capacity * 2 // 3  # for plans to leave free
 
     def is_spare(self, nbytes: int) -> bool:
         """Returns at once whether so many bytes are known to be free."""
@@ -31,12 +31,12 @@ class Room:
     def has(
         self,
         nbytes: int,
-        builds_graph: bool,
+        saved: int,
         trains: bool,
         idle: Callable[[], AbstractContextManager[None]],
     ) -> bool:
-        """Returns whether an op has room, for which pages may be evicted within `idle`. If it
-        `trains` weights, so do their gradients."""
+        """Returns whether an op has room, for which pages may be evicted within `idle`. It keeps
+        `saved` bytes for a backward pass. If it `trains` weights, their gradients need room too."""
         driver, capacity = self._driver, self._driver.planning.capacity
         if self.is_spare(nbytes):
             return True
@@ -44,7 +44,7 @@ class Room:
             return False
         driver.count_persistent()
         in_graphs = min(self._in_graphs, driver.tape.live_elsewhere())
-        if builds_graph and _FIXED * (in_graphs + nbytes) > capacity:
+        if saved and _FIXED * (in_graphs + saved) > capacity:
             return False
         nbytes += self._footprint.gradients_to_come() if trains else 0
         if nbytes > self._free() and driver.tape.is_paging and _FIXED * nbytes <= capacity:
@@ -57,7 +57,7 @@ class Room:
 
     def _free(self) -> int:
         planning = self._driver.planning
-        return planning.capacity + planning.slack - self.taken() - self._driver.tape.lingering()
+        return planning.capacity + planning.slack - self.taken()
 
     def taken(self) -> int:
         """Returns the bytes of the budget that are in use."""
@@ -104,14 +104,16 @@ class Room:
 
     def before_step(self) -> None:
         """Has plans leave room for the last step's ops if those had none, so they stay eager."""
-        driver = self._driver
-        if (self._is_short or driver.take_shortage()) and self._wanted < self._too_much:
-            driver.keep_free(max(driver.headroom, self._wanted))
+        driver, earlier = self._driver, self._driver.headroom
+        loss, kept = self._wanted * self._is_short, driver.take_outgrowth()
+        wanted = Headroom(max(earlier.loss, loss), max(earlier.kept, kept))
+        if sum(wanted) < self._too_much:
+            driver.keep_free(wanted)
         self._wanted, self._in_graphs, self._is_short = 0, 0, False
 
     def give_up_headroom(self) -> bool:
         """Lets plans fill the room that they have left free. Returns whether there was any."""
-        if headroom := self._driver.headroom:
-            self._too_much = headroom
-            self._driver.keep_free(0)
-        return bool(headroom)
+        if nbytes := sum(self._driver.headroom):
+            self._too_much = nbytes
+            self._driver.keep_free(Headroom())
+        return bool(nbytes)

@@ -23,6 +23,7 @@ class Recorded(NamedTuple):
     recording: Recording | str | None = None  # for later calls to follow, or why they cannot
     differentiates: bool = False  # it is a backward pass that builds a graph
     runs_python: bool = False  # its backward pass does
+    is_tensor_code: bool = False
 
 
 class Fit(NamedTuple):

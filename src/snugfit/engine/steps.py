@@ -93,7 +93,9 @@ class Steps:
             self._driver.plan_cache.clear()
             warn_of_excess(stats.measured_peak, budget)
             return
-        if len(calls) == 1 and calls[0].signature and calls[0].recording:
+        # The next steps leave room for tensor code that had none, and so have only one call.
+        is_alone = all(call.is_tensor_code for call in calls[1:])
+        if is_alone and calls and calls[0].signature and calls[0].recording:
             self.traces.add(calls[0].signature, calls[0].recording)
         if stats.needed_no_plan and not self._driver.tape.is_paging:
             peak = max(stats.plain_peak, stats.planned_peak, stats.measured_peak)
@@ -121,7 +123,7 @@ class Steps:
         return self._budget_of(stats, budget), stats
 
     def _budget_of(self, stats: StepStats, budget: int) -> int:
-        return self._driver.planning.limit or max(budget, stats.measured_peak)
+        return budget if self._driver.planning.limit else max(budget, stats.measured_peak)
 
     def discard(self) -> StepStats:
         driver, tape = self._driver, self._driver.tape
@@ -133,7 +135,7 @@ class Steps:
             self.is_ending = False
         self.calls, self.for_sources = [], 0
         budget, stats = driver.planning.budget, driver.end_step()
-        if stats.planned_peak:
+        if stats.planned_peak or stats.bytes_offloaded:
             self.total = stats.added_to(self.total, self._budget_of(stats, budget))
         self._refusals = driver.machine.allocator.refusals()
         if self.is_released:

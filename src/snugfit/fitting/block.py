@@ -143,7 +143,7 @@ class Block:
             if is_moving or session.pager.is_due():
                 session.pager.begin(is_moving)
             session.driver.count_persistent()
-        elif session.recording:
+        elif session.recording and not autograd.is_transforming():
             session.pager.review(trains=False)
             session.driver.count_persistent()
 

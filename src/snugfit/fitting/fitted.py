@@ -119,8 +119,12 @@ class Fitting:
         """Whether a call of a submodule or a method now would be a part of another call."""
         if active.thread.mode:
             return False
-        session = self.current
-        return bool(session and session.is_calling) or _is_in_other_work()
+        if (session := self.current) and session.is_calling:
+            return True
+        if autograd.current_pass() != -1:  # `torch.utils.checkpoint` runs a region again
+            is_in_ours = bool(session and session.is_in_backward)
+            return is_recording() or is_in_ours or autograd.is_checkpointing()
+        return is_recording() or autograd.is_exporting()
 
     def call(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """Runs the `forward` of the model or of its criterion, or a function that stands for it."""
@@ -196,11 +200,6 @@ class Fitting:
             self._results.close()
             self.current.release()
         self.current = self._results = None
-
-
-def _is_in_other_work() -> bool:
-    """A backward pass runs submodules again for `torch.utils.checkpoint`, within its own plan."""
-    return is_recording() or autograd.current_pass() != -1 or autograd.is_exporting()
 
 
 def move_unpaged(model: nn.Module, device: torch.device) -> None:

@@ -94,6 +94,7 @@ def _make_room(session: Session, optimizer: Optimizer) -> int:
     room = session.tensor_code.room
     if not session.pager.is_on and needed() + room.taken() > planning.ceiling:
         with session.idle():
+            session.evict_for(driver.persistent.optimizer_workspace or 0)
             while not session.pager.is_on and needed() + room.taken() > planning.ceiling:
                 if not driver.free_memory(False):
                     error = _refusal(session, optimizer, needed() + room.taken())

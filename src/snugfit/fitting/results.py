@@ -21,9 +21,9 @@ from snugfit.fitting import active
 from snugfit.fitting.active import Args, Function, Kwargs
 from snugfit.fitting.session import Session
 from snugfit.fitting.tensor_code import is_weight, name_of
-from snugfit.units import MiB
 
-_LEAST = MiB
+_LEAST_GROWTH = 32  # times a result's own size, which a loss is taken to need at least
+_NOTABLE = 8  # one part of the capacity in so many
 _GIVE_THE_USERS_OWN = {
     "__get__",
     "__deepcopy__",
@@ -72,10 +72,11 @@ class Results:
             self._tracker.mark(tensor)
 
     def _matters(self, tensor: Tensor) -> bool:
-        """Returns False for one so small that even all products of two of its elements are."""
+        """Returns False for one so small that even all pairs of its rows would take little room."""
         if stand_in.owner_of(tensor) or paged.owner_of(tensor) or not is_ordinary(tensor):
             return False
-        is_large = tensor.numel() * tensor.nbytes > max(_LEAST, self._session.planning.slack)
+        growth = max((_LEAST_GROWTH, *tensor.shape)) if tensor.numel() > 1 else 0
+        is_large = _NOTABLE * growth * tensor.nbytes > self._session.planning.capacity
         is_activation = tensor.is_floating_point() or tensor.is_complex()
         is_here = tensor.device == self._tape.device
         return is_large and is_activation and is_here and not self._tape.is_weight(tensor)

@@ -19,13 +19,14 @@ from snugfit._torch.tensors import storage_key
 from snugfit.capture import barriers, interrupts, stand_in, tracked
 from snugfit.capture.backward_capture import BackwardCapture
 from snugfit.capture.model_state import ModelState
+from snugfit.capture.program import PlanRequest
 from snugfit.capture.signature import CallGuards
 from snugfit.capture.sources import is_source, read_lazily, write_lazily
 from snugfit.capture.tape import SyncPoint
 from snugfit.capture.tensors import tensors_in
 from snugfit.capture.values import Value
 from snugfit.distributed.parallel.coordinator import RankCoordinator
-from snugfit.engine.driver import Driver
+from snugfit.engine.driver import Driver, PlanMode
 from snugfit.engine.footprint import Footprint
 from snugfit.engine.live_eviction import evict_live_tensors, kept_by_the_program
 from snugfit.engine.options import Options, refuse_meta
@@ -72,7 +73,7 @@ class Session:
         self.pager = Pager(driver, footprint, self.policy, self._on_pages, self.idle)
         self.updates = Updates(driver, phases.saver, self.pager, self._updating)
         driver.free_memory_with(self._free_memory)
-        driver.differentiate_with(self._differentiate)
+        driver.record_passes_with(self._record_pass)
         self._call_guards, self._coordinator = CallGuards(), RankCoordinator(footprint, driver)
         self._scope = Scope(driver, footprint, phases, self.pager, self, self._coordinator.agree)
         self.tensor_code = TensorCode(self._scope, self)
@@ -92,6 +93,11 @@ class Session:
         return is_recording() or self._phases.eager.running_on == threading.get_ident()
 
     @property
+    def is_in_backward(self) -> bool:
+        phases = self._phases
+        return bool(phases.backward.active or phases.eager.is_in_backward or phases.warm)
+
+    @property
     def is_between_steps(self) -> bool:
         """Whether no call awaits its backward pass."""
         return not (self.steps.calls or len(self._phases.eager))
@@ -102,6 +108,15 @@ class Session:
             if is_idle := self.is_between_steps:
                 self.tensor_code.room.before_step()
         return is_idle
+
+    def evict_for(self, nbytes: int) -> None:
+        """Moves activations out of the way of `nbytes`, if a plan can. Call it within `idle`."""
+        point = SyncPoint("an update", workspace=nbytes)
+        mode = PlanMode.ANY if self._tape.is_tiled else PlanMode.WHOLE
+        self._phases.eager.hand_over()
+        if self._tape.saves and self.driver.start(PlanRequest(point), mode):
+            self.driver.run_to(point)
+            self.driver.stop()
 
     def end_tensor_code(self) -> None:
         """Makes a step of what was measured since the last one, unless a call awaits more."""
@@ -176,7 +191,7 @@ class Session:
         ):
             with call.opened(inputs):
                 yield call
-            self._capture_backward()
+            self._capture_backward(request.is_tensor_code)
             self._call_guards.ignore_counters(call.counters)
         self._phases.end_if_inferring()
 
@@ -187,6 +202,14 @@ class Session:
             self._phases.clear_up()
             with self._planned(request) as call:
                 yield call
+            self.driver.stop()  # its plan would keep operands alive that are about to be dropped
+
+    def _record_pass(self, run: Pass, reach: Reach) -> Any:
+        if is_recording():  # for another of the wrappers that this pass has reached
+            return run()
+        if reach.creates_graph:
+            return self._differentiate(run, reach)
+        return self._backward(run, reach.leaves)
 
     def _differentiate(self, run: Pass, reach: Reach) -> Any:
         """Plans a backward pass that builds a graph like any other call."""
@@ -203,12 +226,11 @@ class Session:
 
     def _free_memory(self, only_if_heavy: bool) -> bool:
         """Tries the ways to make room that no plan has, the cheapest first."""
-        driver, eager = self.driver, self._phases.eager
+        driver = self.driver
         if self.tensor_code.room.give_up_headroom():
             return True
-        if not (eager.evict() or evict_live_tensors(driver, self, only_if_heavy)):
+        if not evict_live_tensors(driver, self, only_if_heavy):
             return self.pager.start(only_if_heavy)
-        driver.reserve(eager.held + self.steps.for_sources)
         if driver.tracker.is_open:  # its allocator may not have seen that memory go
             driver.open_tracker()
         return True
@@ -303,11 +325,12 @@ class Session:
         finally:
             self.pager.on_adoption(lambda: None)
 
-    def _capture_backward(self) -> None:
-        """A backward pass is recorded if the step is tiled or paged, or if it runs user code."""
+    def _capture_backward(self, is_tensor_code: bool) -> None:
+        """Has the backward pass recorded if the step is tiled or paged, if it has tensor code that
+        had no room, or if the pass runs the user's own code."""
         derivatives = self._tape.derivatives()
         capture = next((it.backward_capture for it in derivatives if it.backward_capture), None)
-        is_moved = self.driver.is_tiling or self.pager.is_on
+        is_moved = self.driver.is_tiling or self.pager.is_on or is_tensor_code
         if capture or any(is_moved or node.runs_python for node in derivatives):
             capture = capture or BackwardCapture(self._backward)
             for node in derivatives:
@@ -337,6 +360,7 @@ class Session:
             backward.replan(sync_point)
             self.driver.run_to(sync_point)
         else:
+            self.driver.reserve(self._phases.eager.held + self.steps.for_sources)
             with self._working():
                 self._scope.flush(sync_point, must_run=True)
 
@@ -364,6 +388,7 @@ class Session:
         """A graph that is still alive keeps its spilled tensors until it is used or dropped."""
         with self._lock:
             self.steps.release()
+            self._tape.live.forget(self._tape.live.entries)
             self._phases.clear_up()
             with self.idle():
                 self.driver.page_store.evict()  # another session may take what is left

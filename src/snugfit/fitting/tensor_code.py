@@ -17,6 +17,7 @@ from torch.nn import Parameter
 
 from snugfit._torch import autograd
 from snugfit._torch.dispatch import no_torch_function
+from snugfit._torch.engine_proxy import Wrapper
 from snugfit._torch.tensors import base_of, storage_key, storage_of
 from snugfit.capture import barriers, paged, stand_in, tracked
 from snugfit.capture.dry_call import Cost, DryCalls
@@ -79,7 +80,7 @@ class TensorCode:
             self.make_real(tensors[1:])
             return call()
         if name in _PASSES and module.startswith("torch"):
-            return self._backward(call)
+            return self._backward(call, tensors)
         if name in _NEED_DATA or module.startswith("torch.distributed"):
             self.flush()
             result = call()
@@ -115,7 +116,9 @@ class TensorCode:
         cost = self._dry_calls.cost(function if is_torch else None, args, kwargs)
         need = _need(cost, gradients)
         has_weights = any(map(is_weight, trained))
-        if not is_lazy and self.room.has(need, bool(trained), has_weights, self._owner.idle):
+        if not is_lazy and self.room.has(
+            need, cost.made * bool(trained), has_weights, self._owner.idle
+        ):
             self.room.take(need, cost.made * bool(trained), is_short=False)
             if is_paged:  # its pages have a plan of their own, which measures it
                 return self._run_eagerly(call, tensors, cost, bool(trained))
@@ -199,8 +202,14 @@ class TensorCode:
             if tensor.requires_grad and tensor.is_leaf and not isinstance(tensor, Parameter):
                 self._leaves[id(tensor)] = tensor
 
-    def _backward(self, call: Callable[[], Any]) -> Any:
+    def _backward(self, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
         self.flush()
+        if self._tape.is_paging and not (self._tape.derivatives() or len(self._phases.eager)):
+            # Weights that eager ops have saved may have become pages since.
+            self._driver.wrappers.add(wrapper := Wrapper(self._driver.record_pass))
+            with no_torch_function():
+                for node in filter(None, {tensor.grad_fn for tensor in tensors}):
+                    wrapper.mark(node)
         with self.room.backward_pass():
             result = call()
         with no_torch_function():

@@ -85,14 +85,14 @@ def _public_methods(kind: type) -> list[str]:
 
 class _Wrapper:
     def __init__(self, owner: Owner, module: nn.Module, name: str, own: Function | None) -> None:
-        self.owner, self._module, self._name = owner, module, name
+        self.owner, self._module, self._method = owner, module, name
         self.own = own  # a method that the instance had, as opposed to its class
         # Libraries read the signature to choose the arguments that they pass.
         functools.update_wrapper(self, self._inner, updated=())
 
     @property
     def _inner(self) -> Function:
-        return self.own or getattr(type(self._module), self._name).__get__(self._module)
+        return self.own or getattr(type(self._module), self._method).__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._inner(*args, **kwargs)
@@ -101,20 +101,20 @@ class _Wrapper:
         """Gives a copy of the model a separate budget of the same size."""
         module, own = copy.deepcopy(self._module, memo), copy.deepcopy(self.own, memo)
         if self.owner.released or self._module is not self.owner.model:
-            return own or getattr(type(module), self._name).__get__(module)
+            return own or getattr(type(module), self._method).__get__(module)
         if id(self.owner) not in memo:
             owner = memo[id(self.owner)] = self.owner.for_copy(module)
             kept = {name for name, it in vars(self._module).items() if not isinstance(it, Method)}
             wrap_methods(owner, module, kept.__contains__)
             for part in parts_of(self._module):
                 wrap_part(owner, copy.deepcopy(part, memo))
-        return type(self)(memo[id(self.owner)], module, self._name, own)
+        return type(self)(memo[id(self.owner)], module, self._method, own)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the plain method, so that the model loads without snugfit."""
         if self.own:
             return functools.partial, (self.own,)
-        return getattr, (self._module, self._name)
+        return getattr, (self._module, self._method)
 
 
 class Forward(_Wrapper):
@@ -133,7 +133,7 @@ class Method(_Wrapper):
 
     def __getattr__(self, name: str) -> Any:
         """Passes on `__func__`, `__code__`, and the marks that decorators leave."""
-        if name in ("own", "_module", "_name"):
+        if name in ("own", "_module", "_method"):
             raise AttributeError(name)
         return getattr(self._inner, name)
 

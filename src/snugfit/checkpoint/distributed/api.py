@@ -19,7 +19,7 @@ from snugfit.checkpoint.distributed import archive, contents
 from snugfit.distributed.group.process_group import join
 from snugfit.distributed.group.world import World
 from snugfit.distributed.parallel.state import parallel_state_of
-from snugfit.engine.options import check_optimizer, module_of
+from snugfit.engine.options import module_of
 from snugfit.errors import InputError
 from snugfit.files import copy_permissions, exclusive, replacing
 
@@ -44,7 +44,7 @@ def save(
         extra: small state of your own, such as a step's number: rank 0's is saved. It may hold
             tensors, numbers, text, and lists, tuples and dicts of these.
     """
-    check_optimizer(optimizer)
+    _check_optimizer(optimizer)
     save_like([], Path(folder).expanduser(), module_of("model", model), optimizer, extra)
 
 
@@ -83,7 +83,7 @@ def load(
     `FileNotFoundError`, and one that does not fit raises `InputError` before anything changes.
     """
     module, root = module_of("model", model), Path(folder).expanduser()
-    check_optimizer(optimizer)
+    _check_optimizer(optimizer)
     world = World(parallel.ranks if (parallel := parallel_state_of(module)) else None)
     with ExitStack() as stack:
         with world.sharing_errors("a checkpoint"):
@@ -183,3 +183,9 @@ def _remove(save: Path) -> None:
             path.unlink()
     with suppress(OSError):
         save.rmdir()
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        kind = type(optimizer).__name__
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {kind}")

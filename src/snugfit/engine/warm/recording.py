@@ -76,6 +76,7 @@ class Memory(NamedTuple):
     optimizer_workspace: int
     inputs: int
     lingering: int
+    loss: int
 
 
 @dataclass

@@ -10,7 +10,6 @@ from torch import Tensor, UntypedStorage
 from snugfit._torch import autograd, settings
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
-from snugfit._torch.modes import is_recording
 from snugfit._torch.tensors import key_of, storage_of
 from snugfit.capture import aliases, interrupts, randomness
 from snugfit.capture.backward_inference import Node
@@ -189,8 +188,8 @@ class WarmStep:
         return sum(bytes_by_storage(gradients, self._driver.tape.device).values())
 
     def _run_pass(self, run: Pass, reach: Reach) -> Any:
-        if reach.creates_graph and not is_recording():
-            return self._driver.differentiate(run, reach)
+        if reach.creates_graph:
+            return self._driver.record_pass(run, reach)
         try:
             with self._driver.learning_from_refusals():
                 return run()
