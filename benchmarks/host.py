@@ -2,7 +2,7 @@
 
 The models have their real depth and almost no width, so their kernels take next to no time.
 
-Usage: python -m benchmarks.host [gpt2 | llama | llama-lengths | resnet50 | generate ...]
+Usage: python -m benchmarks.host [gpt2 | llama | llama-lengths | resnet50 | scopes | generate ...]
        python tests/cuda_stub --dry -m benchmarks.host tiled
 """
 
@@ -11,6 +11,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from statistics import mean, median
@@ -100,6 +101,34 @@ def training(name: str, build: Callable[[], nn.Module], loss: Loss) -> None:
     snugfit.release(fitted)
 
 
+def scopes() -> None:
+    """Steps under `fit` and in a block, with room to spare and with 0.6 of the plain peak."""
+
+    def ratio(
+        plain: nn.Module, model: nn.Module, loss: Loss, size: int | None, **options: Any
+    ) -> float:
+        ratios = []
+        for _ in range(3):  # in turns, since the plain steps have to run outside the block
+            with snugfit.budget(size, model, **options) if size else nullcontext():
+                ours = [seconds(model, loss, step) for step in range(WARM + 7)][WARM:]
+            ratios.append(median(ours) / median(seconds(plain, loss, step) for step in range(7)))
+        return median(ratios)
+
+    for name, (build, loss) in MODELS.items():
+        plain, fitted = build(), snugfit.fit(build(), 2**30)
+        under_fit, tight = (
+            ratio(plain, fitted, loss, None),
+            snugfit.report(fitted).plain_peak * 6 // 10,
+        )
+        in_block = ratio(plain, build(), loss, 2**30)
+        planned = ratio(plain, build(), loss, tight, methods=["recompute"])
+        print(
+            f"{name}: with room, {under_fit:.2f}x under fit and {in_block:.2f}x in a block; "
+            f"planned in a block, {planned:.2f}x"
+        )
+        snugfit.release(fitted)
+
+
 def generate(tokens: int = 64) -> None:
     """The calling thread's time for a token, with half of the weights on the disk."""
 
@@ -136,11 +165,15 @@ def tiled() -> None:
     snugfit.release(model)
 
 
+MODELS: dict[str, tuple[Callable[[], nn.Module], Loss]] = {
+    "gpt2": (gpt2, on_text),
+    "llama": (llama, on_text),
+    "llama-lengths": (llama, partial(on_text, lengths=17)),
+    "resnet50": (resnet50, on_images),
+}
 JOBS: dict[str, Callable[[], None]] = {
-    "gpt2": partial(training, "gpt2", gpt2, on_text),
-    "llama": partial(training, "llama", llama, on_text),
-    "llama-lengths": partial(training, "llama-lengths", llama, partial(on_text, lengths=17)),
-    "resnet50": partial(training, "resnet50", resnet50, on_images),
+    **{name: partial(training, name, *job) for name, job in MODELS.items()},
+    "scopes": scopes,
     "generate": generate,
 }
 

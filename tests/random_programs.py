@@ -1,7 +1,7 @@
 """Seeded random programs that mix torch ops with numpy aliases, `.data`, raw pointers, in-place
 changes, generators and exceptions. Each runs plainly and fitted, and all that it sees is compared.
 
-    PYTHONPATH=src python tests/random_programs.py FIRST_SEED END_SEED
+    PYTHONPATH=src python tests/random_programs.py FIRST_SEED END_SEED [--block]
 """
 
 import copy
@@ -11,7 +11,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -28,6 +28,7 @@ import snugfit
 from snugfit.checkpoint.streaming import is_paged
 from snugfit.errors import UnsupportedError
 from snugfit.planner.tiling import search
+from snugfit.units import parse_bytes
 
 MODES = "in memory", "tiled", "paged"
 _SHAPES = {"in memory": (512, 32), "tiled": (24, 8), "paged": (4, 216)}
@@ -367,13 +368,24 @@ class Outcome(NamedTuple):
     went_over: bool
 
 
-def check(seed):
-    """Raises unless the fitted program sees what the plain one does, or is refused by name."""
-    mode, planned = MODES[seed % len(MODES)], []
+def check(seed, in_a_block=False):
+    """Raises unless the fitted program sees what the plain one does, or is refused by name.
+
+    `in_a_block`, its `forward` is tensor code like the rest of it.
+    """
+    mode, planned, scopes = MODES[seed % len(MODES)], [], []
 
     def fit(model, optimizer):
-        snugfit.fit(model, optimizer=optimizer, **options_for(seed, mode))
-        model.register_forward_hook(lambda *_: planned.append(_is_planned(model)))
+        options = options_for(seed, mode)
+        if in_a_block:
+            model._compiled_call_impl = model.forward
+            size = options.pop("budget")
+            if size != "min":  # the program's own tensors count too
+                size = 2 * (parse_bytes(size) if isinstance(size, str) else size)
+            scopes.append(stack.enter_context(snugfit.budget(size, **options)))
+        else:
+            snugfit.fit(model, optimizer=optimizer, **options)
+            model.register_forward_hook(lambda *_: planned.append(_is_planned(model)))
 
     with float64(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", snugfit.BudgetWarning)
@@ -382,7 +394,7 @@ def check(seed):
         torch.manual_seed(seed)
         program, refusal = Program(seed, mode), None
         try:
-            with few_random_tiles(seed) if mode == "tiled" else nullcontext():
+            with few_random_tiles(seed) if mode == "tiled" else nullcontext(), ExitStack() as stack:
                 got = program.run(fit)
             (assert_close if mode == "tiled" else assert_same)(got, want)
         except REFUSALS as error:
@@ -391,7 +403,7 @@ def check(seed):
             error.add_note(f"Seed {seed}, {mode}, {options_for(seed, mode)}: {program.trace}")
             raise
         finally:
-            planned.append(_has_saved_memory(program))
+            planned += map(_has_saved_memory, scopes or [program])
             snugfit.release(program)
     went_over = any(issubclass(it.category, snugfit.BudgetWarning) for it in caught)
     return Outcome(refusal, any(planned), went_over)
@@ -409,12 +421,12 @@ def _has_saved_memory(model):
     return bool(report.ops_recomputed or report.bytes_offloaded or report.tiles > 1)
 
 
-def main(first, end):
+def main(first, end, in_a_block=False):
     counts = Counter()
     freeze_libraries()
     for seed in range(first, end):
         try:
-            outcome = check(seed)
+            outcome = check(seed, in_a_block)
         except Exception as error:
             counts["wrong"] += 1
             lines = traceback.format_exception(error, limit=-3)
@@ -430,4 +442,4 @@ def main(first, end):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), "--block" in sys.argv))

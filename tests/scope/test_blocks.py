@@ -5,6 +5,7 @@ import gc
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -48,13 +49,15 @@ def test_nothing_outlasts_a_block(error, tmp_path):
     model = copy.deepcopy(plain)
     train(plain, x)
     before, hooks = state_of_torch(), set(optimizers._global_optimizer_pre_hooks)
-    with pytest.raises(error) if error else torch.enable_grad():
-        with snugfit.budget("7MiB", model, spill_dir=tmp_path):
-            train(model, x)
-            assert open_files(tmp_path)
-            large = torch.ones(2000, 2000) + 1
-            if error:
-                raise error
+    with (
+        pytest.raises(error) if error else nullcontext(),
+        snugfit.budget("7MiB", model, spill_dir=tmp_path),
+    ):
+        train(model, x)
+        assert open_files(tmp_path)
+        large = torch.ones(2000, 2000) + 1
+        if error:
+            raise error
     assert_same(weights(model), weights(plain))
     assert {type(it) for it in model.parameters()} == {nn.Parameter}
     assert (type(large), large.sum()) == (torch.Tensor, 8_000_000)

@@ -1,5 +1,7 @@
 """Backward passes that build a graph, and the transforms of `torch.func`."""
 
+from functools import partial
+
 import pytest
 import torch
 from blocks import close, gradients, same_in_a_block
@@ -113,7 +115,7 @@ def test_transforms_run_and_are_counted(name, where):
         return [model(batch(256)) for _ in range(3)]
 
     if where == "in a block":
-        report = same_in_a_block(lambda: ((), lambda model=stack(): program(model)), "1GiB")
+        report = same_in_a_block(lambda: ((), partial(program, stack())), "1GiB")
     else:
         around = where != "inside one"
         report = same_when_fitted((lambda fit: program(fit(stack()))) if around else inside, "1GiB")

@@ -100,7 +100,8 @@ def test_another_models_weights_end_what_is_covered():
     model, other = snugfit.fit(nn.Linear(32, 32), "2MiB"), nn.Linear(32, 4096)
     hidden = model(batch()).relu()
     assert type(hidden) is not torch.Tensor
-    assert type(output := other(hidden)) is torch.Tensor
+    output = other(hidden)
+    assert type(output) is torch.Tensor
     output.sum().backward()
     assert snugfit.report(model).measured_peak < 2 * MiB
 

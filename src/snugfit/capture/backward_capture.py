@@ -32,8 +32,11 @@ class BackwardCapture(NamedTuple):
     handle: Callable[[Pass, list[Tensor]], Any]
 
 
-def record_pass(run: Pass, saver: Saver, flush: Callable[[SyncPoint], None]) -> Any:
-    recorder = _PassRecorder(saver, flush)
+def record_pass(
+    run: Pass, saver: Saver, flush: Callable[[SyncPoint], None], all_nodes: bool = False
+) -> Any:
+    """Records the nodes of the calls on the tape, or `all_nodes`."""
+    recorder = _PassRecorder(saver, flush, all_nodes)
     with saver.while_recording(), recorder.recording(), recorder:
         return run()
 
@@ -47,10 +50,12 @@ class _NodeSites:
 class _PassRecorder(Recorder):
     """Records the model's nodes. The user's, before and after them, run eagerly on real data."""
 
-    def __init__(self, saver: Saver, flush: Callable[[SyncPoint], None]) -> None:
+    def __init__(self, saver: Saver, flush: Callable[[SyncPoint], None], all_nodes: bool) -> None:
         super().__init__(saver.tape, _NodeSites(), flush, saver.pack, backward=True)
         self._frees_gradients = not (saver.tape.is_tiled or saver.tape.is_paging)
         self._ours: set[Derivative] = set(saver.tape.derivatives())
+        # With no nodes of its own, it is there for a graph that ran eagerly on what are now pages.
+        self._takes_all = all_nodes or not self._ours
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -62,8 +67,7 @@ class _PassRecorder(Recorder):
             reads_pages = any(map(self._tape.page_of, waiting))  # which would stay in memory
         # Nodes that feed leaves have the highest number; those of an inner pass are new.
         is_late = node is None or sequence_of(node) >= self.origins.first
-        # With no nodes of its own, it is there for a graph that ran eagerly on what are now pages.
-        is_ours = node and (derivative_of(node) in self._ours or not self._ours)
+        is_ours = node and (self._takes_all or derivative_of(node) in self._ours)
         is_ours = is_ours or reads_pages or (waiting and is_late)
         if is_ours or self._changes_an_operand(op, args, kwargs):
             for tensor in tensors:

@@ -150,7 +150,7 @@ class EagerCalls:
     def _before(self, call: _Call, _: Any) -> None:
         if torch.is_grad_enabled() and not autograd.is_transforming():
             return  # the pass builds a graph, and this one stays
-        if self._pass != autograd.current_pass():
+        if self._pass != autograd.current_pass() and not self._saver.recording:
             self._pass = autograd.current_pass()
             autograd.after_this_pass(self._end)
             # With nodes upstream, the allocator could not tell their memory from the model's.

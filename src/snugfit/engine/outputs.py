@@ -19,7 +19,9 @@ from snugfit.engine.driver import Driver, PlanMode
 from snugfit.engine.speculator import Speculator
 from snugfit.errors import BudgetError
 from snugfit.graph import Kind
+from snugfit.units import KiB
 
+_NOTABLE, _MANY = 16 * KiB, 8
 _MODEST = 6  # tiled outputs are real if this many of them would fit: their gradients will be too
 
 
@@ -68,9 +70,7 @@ def attempt(
     """Starts a plan as `start` does. With none, returns a function that makes the error."""
     _defer_cached_casts(driver.tape, call)
     fresh = [slot for slot in driver.tape.visible() if not slot.deferred]
-    large = [
-        s for s in fresh if s.value.nbytes > SMALL and _is_plain(s) and s not in call.needed_real
-    ]
+    large = _deferrable(fresh, call)
     derivatives = dict(call.nodes)
     placeholders = (tensor for slot in large for tensor in slot.placeholders())
     ports = {
@@ -115,6 +115,13 @@ def attempt(
         return attempt(driver, saver, call)
     deferring = request_for(True) if large else None
     return partial(driver.refusal, request_for(False), call.unseen, deferring, call.unpaged)
+
+
+def _deferrable(outputs: list[Slot], call: Call) -> list[Slot]:
+    """Returns the large ones. Many smaller ones, such as a cache of keys and values, add up."""
+    free = [slot for slot in outputs if _is_plain(slot) and slot not in call.needed_real]
+    notable = [slot for slot in free if slot.value.nbytes > _NOTABLE]
+    return notable if len(notable) > _MANY else [it for it in free if it.value.nbytes > SMALL]
 
 
 def _attempts(driver: Driver, call: Call, large: list[Slot]) -> Iterator[tuple[bool, PlanMode]]:

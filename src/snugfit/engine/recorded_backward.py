@@ -16,7 +16,7 @@ from snugfit.engine.planned_call import Scope
 from snugfit.engine.transaction import Transaction
 
 
-def recorded_pass(run: Pass, leaves: list[Tensor], scope: Scope) -> Any:
+def recorded_pass(run: Pass, leaves: list[Tensor], scope: Scope, all_nodes: bool = False) -> Any:
     """Runs a recorded pass. It exceeds the budget with a warning rather than lose the step."""
     driver, tape, saver, pager = scope.driver, scope.driver.tape, scope.phases.saver, scope.paging
 
@@ -33,7 +33,7 @@ def recorded_pass(run: Pass, leaves: list[Tensor], scope: Scope) -> Any:
     with Transaction(driver, ends_step=True) as transaction:
         unsaved = tape.unsaved()
         try:
-            result = record_pass(run, saver, flush)
+            result = record_pass(run, saver, flush, all_nodes)
             pager.claim_all()
             gradients = [*(leaf.grad for leaf in leaves), *tensors_in(result)]
             real = frozenset(filter(None, (_slot(tape, gradient) for gradient in gradients)))

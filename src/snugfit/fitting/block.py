@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from snugfit._torch import autograd
+from snugfit._torch import autograd, settings
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.modules import parameter_table, set_parameter_table
 from snugfit.backends import KINDS, backend_for, supported
@@ -114,7 +114,7 @@ class Block:
         """`present` are the models whose memory an automatic budget need not find free."""
         self._known.clear()
         self._loose = _LooseWeights()
-        self.session = Session([self._loose, *present], (), device, self._options)
+        self.session = Session([self._loose, *present], (), device, self._options, covers_all=True)
         for model in present:
             self.session.footprint.remove_root(model)
         self.session.driver.tracker.limit_idle_memory(self.session.planning.budget)
@@ -144,8 +144,11 @@ class Block:
                 session.pager.begin(is_moving)
             session.driver.count_persistent()
         elif session.recording and not autograd.is_transforming():
-            session.pager.review(trains=False)
-            session.driver.count_persistent()
+            with settings.bare():
+                session.pager.review(trains=False)
+                session.driver.count_persistent()
+                if session.driver.tracker.is_open:  # its allocator has not seen them come or go
+                    session.driver.open_tracker()
 
     def _follow(self, device: torch.device | None) -> None:
         """Goes on on the first accelerator that the program uses, unless it was given a device."""

@@ -58,8 +58,10 @@ class Session:
         optimizers: Iterable[Optimizer],
         device: torch.device,
         options: Options,
+        covers_all: bool = False,
     ) -> None:
-        self.device = device
+        """If it `covers_all`, no node of a backward pass is outside the budget."""
+        self.device, self._covers_all = device, covers_all
         machine = options.open_machine(device)
         weakref.finalize(self, machine.close, joins=False).atexit = False
         footprint = self.footprint = Footprint(roots, optimizers, device, "tile" in options.methods)
@@ -344,7 +346,7 @@ class Session:
                     self._working(StepPhase.IDLE),
                     self._coordinator.recording_backward(),
                 ):
-                    result = recorded_pass(run, leaves, self._scope)
+                    result = recorded_pass(run, leaves, self._scope, self._covers_all)
             except BaseException:
                 self.steps.discard()
                 raise

@@ -158,9 +158,16 @@ class TensorCode:
                 if not self._tape.is_ready(tensor):
                     self._tape.track(tensor)
                     self._made.append(weakref.ref(tensor))
-        if must_run or (len(self._tape.kernels) > _LONGEST_CALL and not autograd.may_be_replayed()):
+            # The program's next line may write to an operand through numpy.
+            is_due = any(is_ordinary(it) and self._is_shared(it) for it in tensors)
+        is_due = is_due or len(self._tape.kernels) > _LONGEST_CALL
+        if must_run or (is_due and not autograd.may_be_replayed()):
             self.flush()
         return result
+
+    def _is_shared(self, tensor: Tensor) -> bool:
+        is_input = self._tape.is_ready(tensor) and not self._tape.is_weight(tensor)
+        return is_input and not storage_of(tensor).resizable()
 
     def flush(self) -> None:
         if self._call:

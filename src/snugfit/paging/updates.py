@@ -168,6 +168,8 @@ class Updates:
             theirs = inputs.union(slot.value for slot in sync_point.materialize if not slot.is_page)
             driver.planning.grant(sum(value.nbytes for value in theirs))
             driver.open_tracker()
+        if optimizer:
+            driver.free_memory(False)  # of the tensors that the program keeps
         if driver.start(request, PlanMode.WHOLE) or driver.start(request, PlanMode.TILED):
             return
         if optimizer or any(c.old.kind is Kind.PAGED for kernel in pending for c in kernel.changes):
