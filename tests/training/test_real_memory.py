@@ -99,3 +99,23 @@ def test_memory_threads_and_files_stay_flat_over_200_steps():
     assert snugfit.report(model).bytes_offloaded
     assert seen[-1][0] - seen[1][0] < 8 * MiB
     assert seen[-1][1:] == seen[1][1:]
+
+
+def test_onednns_caches_do_not_grow_with_each_new_shape():
+    done = in_a_new_process(
+        """
+        import torch, snugfit
+        from kernel_counters import status
+        from torch import nn
+
+        model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.Conv2d(32, 64, 3), nn.Conv2d(64, 8, 1))
+        model(torch.randn(2, 8, 9, 9))  # the caches exist before `fit`
+        snugfit.fit(model, "32MiB")
+        for step in range(180):
+            model(torch.randn(2, 8, 12, 200 - step)).sum().backward()
+            if step == 2:
+                warm = status("VmHWM")
+        print(status("VmHWM") - warm)
+        """
+    )
+    assert int(done.stdout) < 12 * MiB  # left alone, they take over 30

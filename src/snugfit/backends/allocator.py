@@ -83,6 +83,9 @@ class Allocator(ABC):
         """Returns the most that memory has grown by since `watch_loop`, if that is known."""
         return None
 
+    def end_step(self) -> None:  # noqa: B027
+        """Frees what libraries have cached for earlier steps, if that has grown."""
+
     def release(self) -> None:  # noqa: B027
         """Gives idle memory back, and undoes its settings. It may be opened again afterwards."""
 

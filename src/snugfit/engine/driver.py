@@ -162,6 +162,7 @@ class Driver:
 
     def count_step(self) -> None:
         self.steps += 1
+        self.machine.allocator.end_step()
 
     def end_step(self) -> StepStats:
         """Ends the step of all its parts but the tape, and returns its statistics."""

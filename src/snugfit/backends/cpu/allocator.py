@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from snugfit import system
 from snugfit.backends.allocator import Allocator, ExactAllocator
+from snugfit.backends.cpu.kernel_cache import KernelCache
 from snugfit.units import MiB
 
 # Of what plans leave free, this much goes to the code that oneDNN generates, not to idle pages.
@@ -21,6 +22,7 @@ class ArenaAllocator(ExactAllocator):
         super().__init__()
         self._arena = library
         self._uncounted = self._highest = self._budget = self._most_planned = 0
+        self._kernel_cache = KernelCache()
         self._users.add(self)
 
     def live(self) -> int:
@@ -53,7 +55,12 @@ class ArenaAllocator(ExactAllocator):
         self._highest = max(self._highest, peak)
         return peak
 
+    def end_step(self) -> None:
+        outside = system.resident_bytes() - self._arena.arena_resident()
+        self._kernel_cache.end_step(outside, self._budget)
+
     def release(self) -> None:
+        self._kernel_cache.release()
         self._users.discard(self)
         if not self._users:
             self._arena.arena_set_ceiling(0)

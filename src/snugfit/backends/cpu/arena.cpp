@@ -218,6 +218,11 @@ size_t arena_live() {
   return arena->live;
 }
 
+size_t arena_resident() {
+  std::lock_guard hold(arena->lock);
+  return arena->pages.resident();
+}
+
 // The most bytes that were live since the last call.
 size_t arena_take_peak() {
   std::lock_guard hold(arena->lock);

@@ -26,5 +26,6 @@ def load() -> ctypes.CDLL | None:
         )
         return None
     library.arena_live.restype = library.arena_take_peak.restype = ctypes.c_size_t
+    library.arena_resident.restype = ctypes.c_size_t
     library.arena_set_ceiling.argtypes = [ctypes.c_size_t]
     return library
