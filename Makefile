@@ -28,7 +28,7 @@ test: .venv/.ready
 test-slow: .venv/.ready
 	$(PYTEST) -m "slow and not gpu"
 	$(GPU_TESTS) -m slow
-	$(DIFFERENTIAL) -m "not slow and any_device" tests/training/test_architectures.py tests/warm
+	$(DIFFERENTIAL) -m "not slow and any_device" tests/training/test_architectures.py tests/warm tests/scope
 	$(ON_STUB) -m benchmarks.gpu_check --quick
 
 # Every differential and property test on the stub's `cuda`, of which the two above run a sample.
@@ -57,6 +57,8 @@ bench: .venv/.ready
 	$(ON_STUB) --dry -m benchmarks.host tiled
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.paging
+	$(BIN)/python -m benchmarks.programs
+	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.trainers
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.tables

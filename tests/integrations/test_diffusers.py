@@ -1,10 +1,13 @@
 """A stock diffusers pipeline in a block, loaded paged, gives the picture that it gives without."""
 
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import snugfit
@@ -14,7 +17,7 @@ from snugfit.errors import InputError, UnsupportedError
 diffusers = pytest.importorskip("diffusers")
 from snugfit.integrations.diffusers import from_pretrained  # noqa: E402
 
-ABSENT = dict.fromkeys(("safety_checker", "feature_extractor", "tokenizer"))
+ABSENT = dict.fromkeys(("safety_checker", "feature_extractor"))
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,9 @@ def folder(tmp_path_factory):
     tokens = {"vocab_size": 100, "bos_token_id": 0, "eos_token_id": 1}
     text = transformers.CLIPTextConfig(num_hidden_layers=1, **sizes, **tokens)
     scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
-    parts = vae, transformers.CLIPTextModel(text), None, unet, scheduler, None, None
+    words = {"<|startoftext|>": 0, "<|endoftext|>": 1, "a</w>": 2}
+    tokenizer = transformers.CLIPTokenizer(words, [], model_max_length=8)
+    parts = vae, transformers.CLIPTextModel(text), tokenizer, unet, scheduler, None, None
     path = tmp_path_factory.mktemp("pipeline")
     diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(path)
     return path
@@ -112,3 +117,11 @@ def test_what_cannot_be_loaded_is_named(folder, tmp_path):
     assert type(diffusers.AutoencoderKL.from_pretrained(folder / "vae").quant_conv.weight) is (
         torch.nn.Parameter
     )
+
+
+def test_the_example(folder, tmp_path, monkeypatch, capsys):
+    options = "--budget", "8MiB", "--steps", "2", "--output", str(tmp_path / "picture.png")
+    monkeypatch.setattr("sys.argv", ["diffusion.py", str(folder), "a", *options])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/diffusion.py"))
+    assert Image.open(tmp_path / "picture.png").size == (16, 16)
+    assert "measured peak" in capsys.readouterr().out

@@ -12,6 +12,15 @@ import snugfit
 
 pytestmark = pytest.mark.any_device
 UNTILED = {"methods": ("offload", "recompute")}
+func.jvp(nn.functional.gelu, (torch.ones(1),), (torch.ones(1),))  # its first use scripts functions
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """A GPU's own autograd thread numbers its nodes apart, so the order of plain PyTorch's sums
+    would depend on how many that thread has made before."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def slope(y, x):

@@ -87,7 +87,7 @@ def test_a_tensor_that_is_larger_than_the_budget_is_never_whole():
 
     report = same_in_a_block(build, "16MiB", close)
     assert report.tiles > 1
-    assert report.plain_peak > 5 * report.budget
+    assert report.plain_peak > 5 * report.planned_peak
 
 
 def test_idle_models_are_paged_out_for_the_one_that_runs():

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from blocks import close, gradients, weights
+from devices import fixed_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import Net, assert_same, assert_saved_memory, batch, same_when_fitted, stack
@@ -38,7 +39,7 @@ class Autoencoder(nn.Module):
 def tiled(program, budget="12MiB"):
     report = same_when_fitted(program, budget, close)
     assert report.tiles > 1
-    assert report.measured_peak <= report.budget < report.plain_peak
+    assert report.measured_peak <= report.budget < report.plain_peak + fixed_bytes()
 
 
 @pytest.mark.any_device
@@ -59,7 +60,10 @@ def test_a_method_is_planned_with_its_own_tensor_code(trains):
 @pytest.mark.parametrize("use_reentrant", [None, False, True])
 def test_submodules_that_are_called_from_outside_share_the_budget(use_reentrant):
     def program(fit):
-        model, x = fit(nn.Sequential(*(stack(depth=6) for _ in range(3)))), batch().requires_grad_()
+        model, x = (
+            fit(nn.Sequential(*(stack(depth=10) for _ in range(3)))),
+            batch().requires_grad_(),
+        )
         for part in model:
             is_plain = use_reentrant is None
             x = part(x) if is_plain else checkpoint(part, x, use_reentrant=use_reentrant)

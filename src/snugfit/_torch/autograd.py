@@ -26,7 +26,7 @@ saved_by_function: Callable[[Any], Any] = attrgetter("_raw_saved_tensors")
 def pack_hook() -> Callable[..., Any] | None:
     """Returns the hook that packs the tensors that autograd saves, if there is one."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]  # type: ignore[return-value]
+    return hooks and hooks[0]
 
 
 def is_checkpointing() -> bool:

@@ -25,7 +25,7 @@ class Caches(NamedTuple):
     set_capacity: Callable[[int], int]
     descriptors: list[Callable[[], int]]
 
-    def count(self) -> int:
+    def kernels(self) -> int:
         """Returns how many kernels are cached."""
         self.size(ctypes.byref(count := ctypes.c_int()))
         return count.value

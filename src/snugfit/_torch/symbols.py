@@ -27,8 +27,9 @@ def addresses_of(pattern: bytes) -> dict[bytes, int]:
         sections = list(_SECTION.iter_unpack(file.read(size * count)))
         if not (table := next((it for it in sections if it[0] == _SYMBOL_TABLE), None)):
             return {}
-        names, whole_name = {}, re.compile(b"\0(" + pattern + b")(?=\0)")
-        for at, chunk in _chunks(file, *sections[table[3]][1:3], overlap=1024):
+        names, whole_name = dict[int, bytes](), re.compile(b"\0(" + pattern + b")(?=\0)")
+        _, strings, nbytes, _ = sections[table[3]]
+        for at, chunk in _chunks(file, strings, nbytes, overlap=1024):
             names |= {at + match.start(1): match[1] for match in whole_name.finditer(chunk)}
         # A handle points to the library's `link_map`, which begins with its load address.
         base = ctypes.c_size_t.from_address(ctypes.CDLL(str(_LIBRARY))._handle).value

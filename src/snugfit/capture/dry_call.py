@@ -70,12 +70,12 @@ class DryCalls(ThreadMode):
         return cost
 
     def _key(self, function: Any, args: Args, kwargs: Kwargs, size: Callable[[Any], Any]) -> Any:
-        def described(item: Any) -> Hashable:
+        def described(item: Any) -> Any:
             kind = type(item)
             if kind is int or kind is float:
                 return kind, size(item)
             if kind in _SCALARS:
-                return item  # type: ignore[no-any-return]
+                return item
             if isinstance(item, Tensor):
                 if not is_ordinary(item):
                     return kind, item.device, size(item.numel())

@@ -50,7 +50,12 @@ class LiveTensors:
 
     def _forgetting(self, key: int) -> Any:
         owner = weakref.ref(self)
-        return lambda _: (live := owner()) and live.forget([key])
+
+        def forget(_: object) -> None:
+            if live := owner():
+                live.forget([key])
+
+        return forget
 
     def forget(self, keys: Iterable[int]) -> None:
         for key in list(keys):

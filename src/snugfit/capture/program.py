@@ -225,8 +225,8 @@ class Builder:
                     precision=chief.precision if chief else "",
                 )
             )
-        if (workspace := extra.optimizer_workspace) is not None:
-            costs = {"workspace": workspace, "seconds": 0.0, "site": Site("optimizer")}
+        if (update := extra.optimizer_workspace) is not None:
+            costs = {"workspace": update, "seconds": 0.0, "site": Site("optimizer")}
             self.ops.append(Op("step", phase=Phase.BACKWARD, **costs))  # type: ignore[arg-type]
         if request.keep_graph:  # the next pass starts from such gradients, before it can evict
             present = {*self.resident, *(buffer for op in self.ops for buffer in op.writes)}

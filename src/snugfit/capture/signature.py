@@ -76,7 +76,7 @@ class CallGuards:
 def _numbers_in(item: Any, depth: int = _DEEPEST) -> Hashable:
     """Returns the numbers in a nest of short containers, and the shapes of its arrays."""
     if isinstance(item, Real):
-        return item
+        return float(item)
     if isinstance(item, np.ndarray):
         return item.shape if item.size > _LONGEST or item.dtype.hasobject else item.tobytes()
     if not (depth and isinstance(item, tuple | list | dict)):

@@ -137,8 +137,8 @@ class Footprint:
     def multiples(self, trains: bool) -> Iterator[tuple[Tensor, int, int | None]]:
         """Yields each weight with its counts of gradients and states (None if not updated)."""
         states: Counter[Tensor] = Counter()
-        for _, group, count in self._groups():
-            states.update(dict.fromkeys(group["params"], count))
+        for _, group, copies in self._groups():
+            states.update(dict.fromkeys(group["params"], copies))
         untrained = {p for root in self._untrained for p in root.parameters()}
         for weight in dict.fromkeys(p for root in self.roots for p in root.parameters()):
             count = states.get(weight) if weight.requires_grad else None

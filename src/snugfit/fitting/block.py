@@ -185,7 +185,7 @@ class Block:
     def make_real(self, tensor: Tensor) -> None:
         self.session.tensor_code.make_real([tensor])
 
-    def add_weights(self, weights: list[Tensor]) -> None:
+    def add_weights(self, weights: Sequence[Tensor]) -> None:
         """Counts parameters from now on that may belong to no model."""
         session, table = self.session, parameter_table(self._loose)
         tape = session.driver.tape

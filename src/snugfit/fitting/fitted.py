@@ -233,7 +233,7 @@ def refuse_if_too_large(model: nn.Module, device: torch.device) -> None:
 def _fitting_with(module: nn.Module) -> Fitting | None:
     forward = vars(module).get(wrappers.RECORD)
     is_ours = isinstance(forward, wrappers.Forward) and isinstance(forward.owner, Fitting)
-    return forward.owner if is_ours else None  # type: ignore[union-attr, return-value]
+    return forward.owner if is_ours else None  # type: ignore[union-attr]
 
 
 def fitting_of(model: nn.Module) -> Fitting | None:

@@ -107,7 +107,7 @@ class TensorCode:
         is_paged = bool(owners) and any(map(paged.owner_of, tensors))
         # What a checkpointed region will do in the backward pass is planned only if it is recorded.
         is_lazy = self._call or autograd.may_be_replayed() or self._stand_ins in owners
-        is_lazy = is_lazy or (is_paged and trained)
+        is_lazy = is_lazy or (is_paged and bool(trained))
         if not (is_lazy or owners):
             bound = self._dry_calls.bound(function, args, kwargs)
             if bound and self.room.is_spare(_need(bound, gradients)):
@@ -176,8 +176,10 @@ class TensorCode:
     def _close(self, error: BaseException | None = None) -> None:
         stack, made, self._open, self._call, self._made = self._open, self._made, None, None, []
         assert stack
-        stack.__exit__(error and type(error), error, error and error.__traceback__)
-        if not error:
+        if error:
+            stack.__exit__(type(error), error, error.__traceback__)
+        else:
+            stack.close()
             self.keep([tensor for ref in made if (tensor := ref()) is not None], [], _LENT)
 
     def keep(self, results: list[Tensor], inputs: list[Tensor], lent: int | None = None) -> None:
@@ -253,7 +255,8 @@ def _tensors(result: Any) -> list[Tensor]:
 def _saved_by(results: list[Tensor], first_sequence: int) -> list[Tensor]:
     """Returns what the autograd nodes from `first_sequence` on have saved."""
     with no_torch_function():
-        stack, seen, saved = [result.grad_fn for result in results], {None}, []
+        stack: list[Any] = [result.grad_fn for result in results]
+    seen, saved = {None}, []
     while stack:
         if (node := stack.pop()) not in seen and node.next_functions:
             seen.add(node)

@@ -23,8 +23,8 @@ class KernelCache:
         if not (caches := onednn.caches()):
             return
         if self._kernels is None:  # from here on, only new shapes add kernels
-            self._kernels = caches.count()
-        elif caches.count() >= min(self._kernels + _LEAST_KERNELS, caches.capacity()) > 0:
+            self._kernels = caches.kernels()
+        elif caches.kernels() >= min(self._kernels + _LEAST_KERNELS, caches.capacity()) > 0:
             caches.keep_few_descriptors(True)
             caches.empty()
             system.trim_heap()
