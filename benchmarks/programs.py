@@ -150,6 +150,8 @@ def _dpo(is_toy: bool) -> tuple[tuple[object, ...], Program]:
     import datasets
     import trl
 
+    transformers.logging.set_verbosity_error()
+
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     config = transformers.AutoConfig.from_pretrained(name, num_hidden_layers=1 if is_toy else 30)

@@ -246,3 +246,20 @@ def test_weights_that_eager_ops_have_saved_may_be_paged_before_the_backward_pass
         return (), program
 
     assert same_in_a_block(build, "8MiB", **UNTILED).bytes_offloaded
+
+
+def test_an_update_follows_ops_that_are_only_recorded():
+    def build():
+        model = stack(depth=12).double()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def program():
+            output = model(batch(1024).double())
+            output.mean().backward()
+            similarity = output @ model[-2].weight @ output.T
+            optimizer.step()
+            return similarity.detach().sum(0), weights(model)
+
+        return (), program
+
+    same_in_a_block(build, "8MiB", close)

@@ -99,6 +99,11 @@ class Phases:
                 self._driver.restore_calls()
         self._resume(is_in_backward=True)
 
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether no call awaits its backward pass."""
+        return not (self.steps.calls or len(self.eager))
+
     def clear_up(self) -> None:
         """Ends a step whose backward pass has failed, or whose graph has been dropped."""
         self.leave_trace("the model is used again before its backward pass has ended")

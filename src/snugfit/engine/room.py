@@ -83,7 +83,7 @@ class Room:
             return
         taken = self.taken()
         driver.tracker.stats.expect(taken + nbytes, taken + nbytes)
-        driver.tracker.open(taken, driver.planning.budget)
+        driver.tracker.open(taken, driver.planning.budget, capped=False)
         try:
             yield
         finally:
@@ -107,7 +107,8 @@ class Room:
         driver, earlier = self._driver, self._driver.headroom
         loss, kept = self._wanted * self._is_short, driver.take_outgrowth()
         wanted = Headroom(max(earlier.loss, loss), max(earlier.kept, kept))
-        if sum(wanted) < self._too_much:
+        # A resumed run has to make the plans of an unbroken one.
+        if sum(wanted) < self._too_much and not driver.planning.repeatable:
             driver.keep_free(wanted)
         self._wanted, self._in_graphs, self._is_short = 0, 0, False
 

@@ -22,9 +22,10 @@ from snugfit.engine.memory_tracker import StepStats
 from snugfit.engine.options import Options, device_of
 from snugfit.fitting import active, block_patches
 from snugfit.fitting.active import Args, Function, Kwargs
+from snugfit.fitting.calls import Callee
 from snugfit.fitting.fitted import Fitting, fitting_of, move_unpaged, refuse_if_too_large, target_of
-from snugfit.fitting.optimizer_hooks import AnyOptimizer
-from snugfit.fitting.session import Callee, Session
+from snugfit.fitting.optimizer_hooks import AnyOptimizer, step_within
+from snugfit.fitting.session import Session
 from snugfit.reports import Report
 
 
@@ -227,7 +228,7 @@ class Block:
         with no_torch_function():
             session.tensor_code.note_leaves(inputs)
         session.begin_step_if_idle()
-        result = session.call(callee, args, kwargs, inputs)
+        result = session.calls.call(callee, args, kwargs, inputs)
         session.tensor_code.keep(list(tensors_in(result)), inputs)
         return result
 
@@ -244,12 +245,14 @@ class Block:
         if not backend_for(device).shares_ram:
             refuse_if_too_large(module, device)
 
-    def session_for(self, optimizer: Optimizer) -> Session | None:
-        if active.thread.block is not self:
-            return None
+    def covers(self, optimizer: Optimizer) -> bool:
+        return active.thread.block is self
+
+    def step(self, optimizer: Optimizer, step: Function, *args: Any, **kwargs: Any) -> Any:
         if optimizer not in self.session.footprint.optimizers:
-            self.add_weights([it for group in optimizer.param_groups for it in group["params"]])
-        return self.session
+            with active.suspended():
+                self.add_weights([it for group in optimizer.param_groups for it in group["params"]])
+        return step_within(self.session, optimizer, step, *args, **kwargs)
 
     # The end
 
@@ -287,7 +290,7 @@ def _hand_over(session: Session, fitting: Fitting) -> None:
     """Gives a model's pages, with the state of its optimizers, to a budget of its own."""
     theirs = fitting.session()
     for optimizer in session.footprint.optimizers:
-        if fitting.session_for(optimizer):
+        if fitting.covers(optimizer):
             theirs.footprint.add_optimizer(optimizer)
     fitting.page(None)
 

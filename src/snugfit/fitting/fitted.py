@@ -19,9 +19,10 @@ from snugfit.engine.profiler import Profiler
 from snugfit.errors import BudgetError
 from snugfit.fitting import active, wrappers
 from snugfit.fitting.active import Args, Function, Kwargs
-from snugfit.fitting.optimizer_hooks import AnyOptimizer, WatchedOptimizer
+from snugfit.fitting.calls import Callee
+from snugfit.fitting.optimizer_hooks import AnyOptimizer, WatchedOptimizer, step_within
 from snugfit.fitting.results import Results
-from snugfit.fitting.session import Callee, Session
+from snugfit.fitting.session import Session
 from snugfit.units import format_bytes
 
 
@@ -103,16 +104,18 @@ class Fitting:
     def _live_session(self) -> Session | None:
         return None if self.released or active.thread.block else self.session()
 
-    def session_for(self, optimizer: Optimizer) -> Session | None:
+    def covers(self, optimizer: Optimizer) -> bool:
         if not (session := self.current) or active.thread.block:
-            return None
+            return False
         if any(optimizer.state is named.state for named in self._optimizers):
-            return None
-        if optimizer not in session.footprint.optimizers:
-            weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-            if weights.isdisjoint(id(it) for root in self.roots for it in root.parameters()):
-                return None
-        return self.session()
+            return False
+        if optimizer in session.footprint.optimizers:
+            return True
+        weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        return not weights.isdisjoint(id(it) for root in self.roots for it in root.parameters())
+
+    def step(self, optimizer: Optimizer, step: Function, *args: Any, **kwargs: Any) -> Any:
+        return step_within(self.session(), optimizer, step, *args, **kwargs)
 
     @property
     def is_calling(self) -> bool:
@@ -155,7 +158,7 @@ class Fitting:
             assert results
             if is_outermost := scope is not session.tensor_code:
                 results.before_call()
-            result = session.call(callee, args, kwargs, inputs)
+            result = session.calls.call(callee, args, kwargs, inputs)
             if is_outermost:
                 results.track(result, inputs)
             else:

@@ -25,8 +25,13 @@ from snugfit.units import format_bytes
 
 
 class Listener(Protocol):
-    def session_for(self, optimizer: Optimizer) -> Session | None:
-        """Returns the session within which an optimizer that nobody has named is to step."""
+    def covers(self, optimizer: Optimizer) -> bool:
+        """Returns whether an optimizer that nobody has named is to step within its budget."""
+
+    def step(
+        self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs the step of such an optimizer."""
 
 
 class AnyOptimizer:
@@ -50,10 +55,11 @@ class AnyOptimizer:
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(optimizer: Optimizer, *_: Any) -> None:
-        with active.suspended():
-            for listener in () if is_recording() else list(AnyOptimizer._listeners):
-                if session := listener.session_for(optimizer):
-                    around_this_step(optimizer, functools.partial(step_within, session, optimizer))
+        """It only looks, since work might add or remove a hook while torch goes through them."""
+        is_inside = is_recording() and not active.thread.mode
+        for listener in () if is_inside else list(AnyOptimizer._listeners):
+            if listener.covers(optimizer):
+                around_this_step(optimizer, functools.partial(listener.step, optimizer))
 
 
 def step_within(

@@ -43,6 +43,7 @@ _NEED_DATA = {
     *("__deepcopy__", "__reduce_ex__", "__setstate__", "storage", "share_memory_", "pin_memory"),
     "__cuda_array_interface__",
 }
+_TAKE_PYTHON_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _PASSES = {"backward", "grad"}
 _LONGEST_CALL = 4096  # kernels; a tape's memory and the time to plan it grow with them
 _LENT = 16 * KiB  # the least of a result that is worth evicting once only autograd holds it
@@ -72,7 +73,8 @@ class TensorCode:
 
     def run(self, function: Function, args: Args, kwargs: Kwargs, must_run: bool = False) -> Any:
         """Runs or records a function. One that `must_run` is never refused, and never left open."""
-        if (name := name_of(function)) in _NEED_NO_DATA:
+        # A method of a model may release it, or move it to another device.
+        if (name := name_of(function)) in _NEED_NO_DATA or self._phases.steps.is_released:
             return function(*args, **kwargs)
         tensors, call = tensors_among(args, kwargs), partial(function, *args, **kwargs)
         module = getattr(function, "__module__", None) or "torch"
@@ -81,6 +83,13 @@ class TensorCode:
             return call()
         if name in _PASSES and module.startswith("torch"):
             return self._backward(call, tensors)
+        if name in _TAKE_PYTHON_DATA and not isinstance(args[-1] if args else None, Tensor):
+            made = [result := call()]
+            with no_torch_function():  # one on an array's memory may be a whole data set
+                self._tape.live.add(
+                    it for it in made if is_ordinary(it) and not self._is_shared(it)
+                )
+            return result
         if name in _NEED_DATA or module.startswith("torch.distributed"):
             self.flush()
             result = call()
