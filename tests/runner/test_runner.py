@@ -204,12 +204,14 @@ def test_a_folder_is_not_taken_over_and_a_resumed_budget_is_the_old_one(tmp_path
 
 
 def test_after_a_step_that_went_over_plans_leave_room_also_when_resumed(tmp_path):
-    class Greedy(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: x.clone())
-        backward = staticmethod(lambda _, grad: grad * torch.ones(9 * 2**20).max())
+    @torch.library.custom_op("test_runner::greedy", mutates_args=())
+    def greedy(x: torch.Tensor) -> torch.Tensor:
+        return x * torch.ones(9 * 2**20).max()  # no plan can foresee this workspace
+
+    greedy.register_fake(torch.empty_like)
 
     def runner(**options):
-        model = Net(lambda net, x: Greedy.apply(net.inner(x)), inner=parts()[0])
+        model = Net(lambda net, x: net.inner(greedy(x)), inner=parts()[0])
         options |= {"criterion": F.cross_entropy, "folder": tmp_path, "workers": 0}
         return snugfit.Runner(model, optimizer=torch.optim.SGD(model.parameters()), **options)
 

@@ -13,6 +13,7 @@ from torch import nn
 from twins import WAYS, Net, batch, same_when_fitted, stack, state_of, train
 
 import snugfit
+from snugfit.capture.guards import Guards
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.tile_kernel import TileKernel
 from snugfit.cost import simulate
@@ -66,7 +67,8 @@ def test_an_untiled_plan_follows_measured_times_and_keeps_its_results(seconds_of
     same_when_fitted(program, "40MiB", **WAYS["both"])
     first, last = reports[0], reports[-1]
     assert first.ops_recomputed or first.bytes_offloaded
-    assert (bool(last.bytes_offloaded), bool(last.ops_recomputed)) == (slow, not slow)
+    offloads = last.bytes_offloaded > Guards.CHEAP_TO_STORE  # so much may be copies of inputs
+    assert (offloads, bool(last.ops_recomputed)) == (slow, not slow)
     assert last.planned_peak <= first.planned_peak
 
 

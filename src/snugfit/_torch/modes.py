@@ -84,6 +84,7 @@ class ThreadMode(TorchDispatchMode):
 def let_compiled_code_take(base: type) -> None:
     """Lets compiled code take tensors of these classes. The dispatch mode under which it first runs
     would refuse any subclass, though they have no `__torch_dispatch__`."""
+    import torch._dynamo  # noqa: F401  the next import fails in a cycle unless this comes first
     from torch._functorch._aot_autograd import runtime_wrappers
 
     class Types(tuple[type, ...]):

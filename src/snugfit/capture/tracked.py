@@ -1,5 +1,6 @@
 """A real result of a fitted model, from which more may be computed within its budget."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -83,7 +84,7 @@ class Tracker:
                 return
             bases = (Tracked,) if kind is Tensor else (Tracked, kind)
             fields = {"unmarked": kind, "snugfit_owner": self._owner, "__module__": kind.__module__}
-            self._classes[kind] = type(kind.__name__, bases, fields)
+            self._classes[kind] = _related(kind)(kind.__name__, bases, fields)
         tensor.__class__ = self._classes[kind]
 
     def close(self) -> None:
@@ -91,6 +92,16 @@ class Tracker:
         for kind in self._classes.values():
             kind.snugfit_owner = staticmethod(lambda: None)  # type: ignore[assignment]
         self._classes = {}
+
+
+@functools.cache
+def _related(kind: type) -> Any:
+    """Returns a metaclass under which each owner's class counts any tensor of `kind` as its own.
+
+    `torch.testing.assert_close` compares only tensors whose classes are related.
+    """
+    methods = {"__instancecheck__": lambda _, it: isinstance(it, kind)}
+    return type("Related", (type(kind),), methods)
 
 
 def unmark(tensor: Tensor) -> None:
