@@ -73,7 +73,7 @@ def shown(name: str, way: str, found: Result, plain: Result | None = None) -> Re
 def beside_plain(name: str, build: Build, share: float, runs: int = 1) -> None:
     """The budget is a little under `share` of the plain peak, which includes library code."""
     plain = shown(name, "plain", isolated(measure, build, None, runs))
-    mib = share * plain.mib - 48
+    mib = share * plain.mib - 96
     shown(name, f"snugfit in {mib:.0f} MiB", isolated(measure, build, mib, runs), plain)
 
 

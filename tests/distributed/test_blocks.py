@@ -10,9 +10,12 @@ from twins import assert_same, batch, stack
 
 import snugfit
 from snugfit.distributed import parallelize
+from snugfit.distributed.group.process_group import join
 
 
 def trained_both_ways(wrap):
+    join()
+
     def train(scope):
         torch.manual_seed(0)
         teacher, student = stack(depth=12), wrap(stack(depth=12))

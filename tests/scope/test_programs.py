@@ -146,6 +146,25 @@ def test_the_programs_own_checkpoint_is_planned_too(use_reentrant, is_inside):
     assert_saved_memory(same_in_a_block(build, "5MiB", **UNTILED))
 
 
+def test_checkpointed_attention_without_dropout_is_planned_as_one_piece(caplog):
+    def layer(net, x):
+        return nn.functional.scaled_dot_product_attention(*[net.inner(x)] * 3) + x
+
+    def run(net, x):
+        for _ in range(24):  # each checkpoint reads the random state, and sets it again later
+            x = checkpoint(layer, net, x, use_reentrant=False)
+        return x.mean()
+
+    def build():
+        model = Net(run, inner=nn.Linear(32, 32))
+        x = batch(2048).view(32, 1, 64, 32)
+        return (), lambda: (model(x).backward(), gradients(model), torch.rand(3))
+
+    with caplog.at_level("INFO", "snugfit"):
+        same_in_a_block(build, "4MiB", **UNTILED)
+    assert 1 <= len(caplog.records) <= 3
+
+
 class _Cubed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit._torch import settings
+from snugfit._torch.dispatch import OpOverload, schema_of
 from snugfit._torch.tensors import storage_key, storage_of
 from snugfit.capture import randomness
 from snugfit.capture.operators import Operator, leaves, mapped
@@ -17,6 +18,8 @@ from snugfit.capture.tensors import Layout, cloned
 from snugfit.capture.values import Ref, Value
 from snugfit.errors import UnsupportedError
 from snugfit.graph import Site
+
+DROPOUT = "dropout_p"  # the name of that argument of an attention kernel
 
 
 class OperandGuard(Protocol):
@@ -75,6 +78,17 @@ class Kernel:
     backward: bool = False  # part of a backward pass
     paging: bool = False  # of a model whose weights are pages
     parts: "list[Kernel] | None" = None  # what its access rule makes of it; empty if it stays whole
+
+    @property
+    def is_attention_without_dropout(self) -> bool:
+        """Torch marks such a kernel as random, though its results are not."""
+        if not (isinstance(self.op, OpOverload) and self.op.namespace == "aten"):
+            return False
+        for at, argument in enumerate(schema_of(self.op).arguments):
+            if argument.name == DROPOUT:
+                rate = self.kwargs.get(argument.name, argument.default_value)
+                return bool((self.args[at] if at < len(self.args) else rate) == 0)
+        return False
 
     @property
     def writes(self) -> list[Value]:

@@ -45,6 +45,7 @@ from snugfit.capture.operators import (
 )
 from snugfit.capture.prediction import Argument, Fresh, Prediction, observed, signature_of
 from snugfit.capture.regions import region_of
+from snugfit.capture.rules.attention_dropout import moves_generator
 from snugfit.capture.sites import Locator
 from snugfit.capture.survey import raise_if_misused
 from snugfit.capture.tape import SMALL, SyncPoint, Tape
@@ -190,10 +191,11 @@ class Recorder(ThreadMode):
     def before_random_state(self, generator: torch.Generator) -> None:
         if self._busy:
             return
-        waiting = (kernel.generator for kernel in self._tape.pending() if kernel.generator)
-        if any(other.device == generator.device for other in waiting):
+        device, pending = generator.device, self._tape.pending()
+        if waiting := [it for it in pending if it.generator and it.generator.device == device]:
             with self._working(), settings.bare():
-                self._flush(SyncPoint("a use of the random state", self._sites.here()))
+                if any(map(moves_generator, waiting)):
+                    self._flush(SyncPoint("a use of the random state", self._sites.here()))
 
     def track(self, tensor: Tensor) -> None:
         with no_torch_function():

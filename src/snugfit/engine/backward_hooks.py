@@ -70,9 +70,10 @@ class BackwardHooks:
         wrapper = self._wrapper() or Wrapper(self._run_pass)
         self._wrapper = weakref.ref(wrapper)
         self._driver.wrappers.add(wrapper)
+        is_recorded = self._driver.tape.is_paging or self._driver.is_tiling
         for number, (node, derivative) in enumerate(nodes, 1):
             wrapper.mark(node)
-            if self._driver.is_tiling or self._driver.tape.is_paging:
+            if is_recorded:
                 continue  # its pass is recorded, and not followed node by node
             before = partial(self._before, derivative)
             _add_prehook_later(node, before) if node is running else node.register_prehook(before)

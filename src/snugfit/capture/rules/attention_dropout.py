@@ -17,12 +17,14 @@ from torch import Tensor
 from snugfit._torch import settings
 from snugfit.backends import backend_for
 from snugfit.capture import cuda_emulation, randomness
+from snugfit.capture.kernel import Kernel
 from snugfit.capture.rules.hashed_draws import signed
 from snugfit.capture.rules.lowering import Lowering, WholeError
 from snugfit.capture.values import Value
 
 STEP = 4  # a generator's offset is a multiple of this
 _FLASH_DRAWS = 32
+_TRIED = {f"_scaled_dot_product_{kind}_attention": kind for kind in ("flash", "efficient")}
 _TRIAL_SEED = 1
 _TRIAL = 2, 2, 16, 16  # batch, heads, queries and keys
 
@@ -84,6 +86,17 @@ def idling(cut: Lowering, kind: str) -> Callable[[], AbstractContextManager[None
     random = {"operator": kernel.operator, "generator": generator, "draw": kernel.draw}
     cut.whole(draw, [cut.temporary((), torch.bool)], **random)
     return partial(_drawing_at, generator, 0, 0)
+
+
+def moves_generator(kernel: Kernel) -> bool:
+    """Returns False for a kernel of any kind that is known to leave its generator as it is."""
+    if not (kernel.generator and kernel.is_attention_without_dropout):
+        return bool(kernel.generator)
+    is_backward = kernel.operator.name.endswith("_backward")  # it gets its forward op's seed
+    if is_backward or kernel.generator.device.type == "cpu" or cuda_emulation.is_on():
+        return False
+    kind, query = _TRIED.get(kernel.operator.name), kernel.args[0].layout
+    return not kind or bool(_idle_draws(kind, query.dtype, query.device))
 
 
 def advanced(state: list[Tensor], count: int) -> list[Tensor]:

@@ -26,7 +26,6 @@ from snugfit.graph.lifetimes import plain_peak
 from snugfit.planner import Plan
 
 NONE = -1
-DROPOUT = "dropout_p"  # the argument of an attention kernel, which draws nothing if it is zero
 _ELSEWHERE = -2  # an autograd node that the call has not made
 _LEAST_SHARE = 0.7  # of each size of a recording's inputs
 
@@ -232,9 +231,7 @@ class Transcriber:
         if not kernel:
             return op
         sequence = kernel.sequence - self._first_sequence
-        named = zip(schema, given, strict=True)
-        rates = [a.default_value if it is ... else it for a, it in named if a.name == DROPOUT]
-        generator = None if rates == [0] and logged.op.namespace == "aten" else kernel.generator
+        generator = None if kernel.is_attention_without_dropout else kernel.generator
         facts = kernel.settings, kernel.site, sequence, generator
         return op._replace(
             results=tuple(self._buffers[it] if it else NONE for it in kernel.results),

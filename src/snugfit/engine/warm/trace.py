@@ -11,9 +11,10 @@ from typing import Any
 from snugfit._torch import settings
 from snugfit._torch.dispatch import schema_of
 from snugfit.capture import randomness
+from snugfit.capture.kernel import DROPOUT
 from snugfit.capture.operators import leaves, mapped
 from snugfit.capture.tensors import NO_DATA, Layout
-from snugfit.engine.warm.recording import DROPOUT, NONE, RecordedOp, Recording
+from snugfit.engine.warm.recording import NONE, RecordedOp, Recording
 from snugfit.graph import Free, Kind, Load, Phase, Run, Store
 from snugfit.planner import Plan
 
