@@ -28,6 +28,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     ),
 ]
 _GETTERS = [get for get, _ in _SWITCHES]
+_INTERNED: dict[Settings, Settings] = {}  # each kernel keeps its settings
 
 
 def tf32() -> tuple[bool, bool]:
@@ -37,11 +38,12 @@ def tf32() -> tuple[bool, bool]:
 
 
 def current() -> Settings:
-    return tuple(map(call, _GETTERS))
+    now = tuple(map(call, _GETTERS))
+    return _INTERNED.setdefault(now, now)
 
 
 def applied(wanted: Settings) -> AbstractContextManager[None]:
-    now = current()
+    now = tuple(map(call, _GETTERS))
     return _UNCHANGED if now == wanted else _changed(now, wanted)
 
 

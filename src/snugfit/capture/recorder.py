@@ -561,7 +561,7 @@ def references(
     def ref(tensor: Tensor) -> Ref:
         value = tape.slot_of(tensor).value
         reads[value] = None
-        return Ref(value, Layout.of(tensor))
+        return Ref(value, Layout.interned(tensor))
 
     if operator.ignores_data:
         args = (Layout.of(args[0]), *args[1:])

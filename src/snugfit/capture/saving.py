@@ -61,7 +61,7 @@ class Saver:
                     saved.tensor = tensor.detach()  # or a node that saves its result is a cycle
                     self.tape.saved_externals.add(saved)
                 else:
-                    saved.layout = Layout.of(tensor)
+                    saved.layout = Layout.interned(tensor)
                 return saved
 
     def unpack(self, saved: Saved) -> Tensor:

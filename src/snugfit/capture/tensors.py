@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import Any, NamedTuple
@@ -42,6 +43,11 @@ _ATOMS = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device
 _DEEPEST_SEARCH = 6  # containers within containers
 
 
+@lru_cache(1024)
+def _first_seen(layout: "Layout") -> "Layout":
+    return layout
+
+
 class Layout(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -55,6 +61,11 @@ class Layout(NamedTuple):
     def of(t: Tensor) -> "Layout":
         fields = t.dtype, t.shape, t.stride(), t.storage_offset(), t.device, t.is_conj(), t.is_neg()
         return tuple.__new__(Layout, fields)  # a third quicker, for each operand of each op
+
+    @staticmethod
+    def interned(t: Tensor) -> "Layout":
+        """Like `of`, for a layout that is kept. The ops of a long step have few different ones."""
+        return _first_seen(Layout.of(t))
 
     @staticmethod
     def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":

@@ -7,6 +7,7 @@ outputs were not used or the graph is kept, the rest of the pass is planned agai
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
@@ -71,11 +72,12 @@ class BackwardHooks:
         self._wrapper = weakref.ref(wrapper)
         self._driver.wrappers.add(wrapper)
         is_recorded = self._driver.tape.is_paging or self._driver.is_tiling
+        before_any, afters = self._before, [partial(self._after, it) for it in (False, True)]
         for number, (node, derivative) in enumerate(nodes, 1):
             wrapper.mark(node)
             if is_recorded:
                 continue  # its pass is recorded, and not followed node by node
-            before = partial(self._before, derivative)
+            before = MethodType(before_any, derivative)  # a quarter of the size of a partial
             _add_prehook_later(node, before) if node is running else node.register_prehook(before)
             # What runs after these may be the user's own.
             leaves = number == len(nodes) or any(
@@ -84,7 +86,7 @@ class BackwardHooks:
             # Ctrl-C is raised in the first Python after a kernel. Without a hook, that would be
             # the `__del__` of a saved tensor, where it would be lost.
             if leaves or derivative.saves or self._driver.costs.wants(derivative.formula.key):
-                node.register_hook(partial(self._after, derivative, leaves))
+                node.register_hook(MethodType(afters[leaves], derivative))
 
     def join(
         self, nodes: list[tuple[Node, Derivative]], running: Node, gradients: Gradients
@@ -135,7 +137,7 @@ class BackwardHooks:
             work = Work(formula.key, node.name, formula.flops, formula.traffic, formula.workspace)
             driver.costs.begin(work, sum(formula.made))
 
-    def _after(self, node: Derivative, leaves: bool, *_: Any) -> None:
+    def _after(self, leaves: bool, node: Derivative, *_: Any) -> None:
         if self._measuring is node:
             self._measuring = None
             self._driver.costs.end()
