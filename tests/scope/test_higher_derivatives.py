@@ -146,3 +146,18 @@ def test_a_transform_that_goes_over_a_fitted_models_budget_says_so():
     snugfit.fit(model, "2MiB")
     with pytest.warns(snugfit.BudgetWarning), torch.no_grad():
         assert_same(func.vmap(model)(x), want)
+
+
+def test_a_penalty_on_one_large_image_of_one_channel():
+    def build():
+        model = nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), nn.Tanh(), nn.Conv2d(1, 1, 3, 2))
+        model, small = model.double(), torch.randn(1, 1, 96, 96, dtype=torch.float64)
+
+        def program():
+            x = small.requires_grad_().repeat(1, 1, 8, 8)
+            slope(model(x), x).square().sum().backward()
+            return gradients(model)
+
+        return (), program
+
+    assert same_in_a_block(build, "14MiB", close).tiles > 1

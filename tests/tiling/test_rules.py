@@ -27,6 +27,17 @@ def layer(kind, *args, **kwargs):
     return kind, args, kwargs
 
 
+def correlation(stride, padding, dilation):
+    """A convolution whose weight is an activation as large as its input."""
+
+    def function(x):
+        taps = x[(..., *[slice(None, None, dilation)] * (x.dim() - 2))].sin()
+        convolve = getattr(nn.functional, f"conv{x.dim() - 2}d")
+        return convolve(x.cos(), taps, None, stride, padding, dilation)
+
+    return function
+
+
 def classes(x, count=4):
     return (x.detach().select(1, 0) * 10).long() % count
 
@@ -46,6 +57,8 @@ for n, shape in SHAPES.items():
         if name != "wide padding":
             more = {"output_padding": options.get("stride", 1) - 1, "bias": n != 2}
             case(f"transposed{n}d {name}", shape, layer(up, 4, 6, kernel, **options, **more))
+    for stride, padding, dilation in (1, 1, 1), (2, 3, 1), (1, 2, 2):
+        case(f"correlation{n}d {stride} {padding}", shape, correlation(stride, padding, dilation))
     case(f"conv{n}d same", shape, layer(conv, 4, 4, 5, padding="same", groups=4))
     for mode in "reflect", "replicate", "circular":
         case(f"conv{n}d {mode}", shape, layer(conv, 4, 3, 3, padding=2, padding_mode=mode))

@@ -25,9 +25,11 @@ from snugfit.capture.rules.workarounds import (
 from snugfit.capture.tensors import Layout
 from snugfit.capture.tile_kernel import exact
 from snugfit.capture.values import Ref, Value
+from snugfit.graph import Kind
 from snugfit.graph.access import Box, Range, Shape, Span, Tile, extents
 
 _WEIGHT_COPIES = 4  # reordered, padded, and summed by each thread
+_MOST_TAPS = 49  # of a filter that covers a small map, and is computed from a parameter
 _CACHED = 128  # ways in which a tile meets its windows
 
 
@@ -213,9 +215,50 @@ _SUMMARY = "by windows, with a halo; the gradients of weight and bias are summed
 
 @rule("convolution", _SUMMARY)
 def forward(cut: Lowering) -> None:
+    if _is_a_correlation(cut):
+        return _by_taps(cut)
     forms = _Convolution(cut)
     form = forms.image if cut.args.transposed else forms.windows
-    form(cut.result, cut.args.input, cut.args.bias)
+    return form(cut.result, cut.args.input, cut.args.bias)
+
+
+def _is_a_correlation(cut: Lowering) -> bool:
+    """Returns whether the weight is no parameter, and is a picture like the input. That is how a
+    second derivative computes the gradient of a weight."""
+    args, taps = cut.args, cut.args.weight.layout.shape[2:]
+    is_learnt = args.weight.value.kind in (Kind.WEIGHT, Kind.PAGED)
+    if is_learnt or args.transposed or args.groups > 1 or args.bias:
+        return False
+    sides = zip(taps, each(args.dilation, len(taps)), args.input.layout.shape[2:], strict=True)
+    covers_half = all(2 * count * gap > size for count, gap, size in sides)
+    return covers_half and prod(taps) > max(_MOST_TAPS, prod(cut.result.layout.shape[2:]))
+
+
+def _by_taps(cut: Lowering) -> None:
+    """Sums over parts of the weight's taps and input channels."""
+    image, weight, shape = cut.args.input, cut.args.weight, cut.result.layout.shape
+    rank, sizes = len(shape) - 2, (cut.args.stride, cut.args.padding, cut.args.dilation)
+    stride, padding, dilation = (each(it, rank) for it in sizes)
+    reaches = ((size - 1) * step for size, step in zip(shape[2:], stride, strict=True))
+    axes = tuple(map(_Axis, dilation, padding, reaches))  # taps and positions swap their roles
+    geometry = Geometry(stride, [0] * rank, dilation, False, [0] * rank, 1)
+
+    def compute(tile: Tile, part: Tensor, taps: Tensor) -> Tensor:
+        have = tile.boxes[0]
+        needed = (*have[:2], *map(_Axis.under, axes, tile.box[2:]))
+        return torch.convolution(refit(part, have, needed), taps, None, *geometry)
+
+    spans = [
+        Span(at, it.stride, 1, -it.padding, it.reach - it.padding) for at, it in enumerate(axes, 2)
+    ]
+    operands: Any = [(image, [None, 1, *spans]), (weight, range(len(shape)))]
+    cut.tile(
+        *(compute, weight.layout.shape, operands, [(cut.result, [None] * len(shape))]),
+        whole=[0],
+        flops=cut.kernel.prediction.flops,
+        workspace=cut.kernel.prediction.workspace,
+        copies=2,
+    )
 
 
 @rule("convolution_backward", _SUMMARY)
