@@ -443,7 +443,7 @@ class Recorder(ThreadMode):
             return []
 
         def logged(tensor: Tensor) -> Ref | Layout:
-            is_target, layout = any(tensor is target for target in targets), Layout.of(tensor)
+            is_target, layout = any(tensor is target for target in targets), Layout.interned(tensor)
             return Ref(self._tape.slot_of(tensor).value, layout) if is_target else layout
 
         keywords = {name: mapped(logged, Tensor, item) for name, item in kwargs.items()}

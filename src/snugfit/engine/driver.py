@@ -250,7 +250,7 @@ class Driver:
         with self.progress.planning(), system.fewer_collections():
             choice = self._choose(request, mode)
         if choice:
-            self._warn_of_bookkeeping(choice)
+            self._warn_of_bookkeeping(request, choice)
             self.commit(choice)
             self.begin(choice, choice.program.kernels)
         return bool(choice)
@@ -324,12 +324,9 @@ class Driver:
         capacity, has_budget = self.planning.capacity, self.planning.limit is not None
         return has_budget and self.tiler.tune(choice.tiling[0], timings, capacity)
 
-    def bookkeeping(self, program: Program) -> int:
-        return self._inputs(PlanRequest()).bookkeeping(program)
-
-    def _warn_of_bookkeeping(self, choice: Choice) -> None:
+    def _warn_of_bookkeeping(self, request: PlanRequest, choice: Choice) -> None:
         """Warns if the step's records leave too little room. A refusal would not free them."""
-        overhead, budget = self.bookkeeping(choice.program), self.planning.limit
+        overhead, budget = self._inputs(request).bookkeeping(choice.program), self.planning.limit
         if overhead and budget and overhead + choice.plan.planned_peak > budget:
             warnings.warn(
                 f"The records of this step's {len(choice.program.graph.ops)} ops take about "

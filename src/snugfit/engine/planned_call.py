@@ -281,8 +281,6 @@ class PlannedCall:
         assert self._signature
         if self._driver.is_tiling or not (program and executor):
             return "it is tiled"
-        if self._driver.bookkeeping(program) > self._driver.planning.capacity:
-            return "its records leave no room for a trace"
         if why := obstacle(log, self._tape, program, nodes):
             return why
         transcriber = Transcriber(log, self._tape, program, recorder.origins.first)
