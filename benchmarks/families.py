@@ -1,9 +1,10 @@
 """The smallest model of each of timm's families, in an eighth of its activations.
 
-Usage: python -m benchmarks.families [FIRST END]     (of the families, in the order of their names)
+Usage: python -m benchmarks.families [MODEL ...]
 
 A model holds if its first step gives no `BudgetWarning`, and its gradients are plain PyTorch's: bit
-for bit, or if it was tiled, as close to those in float64 as plain PyTorch's are, within ten times.
+for bit, or if it was tiled, within 1e-4. Another order of sums can push an activation across a kink,
+so a tiled model that differs by more runs again in float64, and has to be within 1e-9 there.
 """
 
 import copy
@@ -35,17 +36,17 @@ def gradients(model: nn.Module, images: Tensor) -> Tensor:
     return torch.cat([it.grad.flatten() for it in model.parameters() if it.grad is not None])
 
 
-def outcome(name: str) -> tuple[str, str]:
+def outcome(name: str, dtype: torch.dtype = torch.float32, parts: int = 8) -> tuple[str, str]:
     torch.manual_seed(0)
-    plain = timm.create_model(name, num_classes=10)
+    plain = timm.create_model(name, num_classes=10).to(dtype)
     shape = plain.pretrained_cfg["input_size"]
     images, model = (
-        torch.randn(max(2, PIXELS // (shape[1] * shape[2])), *shape),
+        torch.randn(max(2, PIXELS // (shape[1] * shape[2])), *shape).to(dtype),
         copy.deepcopy(plain),
     )
     standing = 2 * sum(it.nbytes for it in plain.parameters()) + images.nbytes
     peak = snugfit.plan(model, images, budget="1TiB").plain_peak
-    want, size = gradients(copy.deepcopy(plain), images), standing + (peak - standing) // 8
+    want, size = gradients(copy.deepcopy(plain), images), standing + (peak - standing) // parts
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", snugfit.BudgetWarning)
@@ -58,21 +59,23 @@ def outcome(name: str) -> tuple[str, str]:
     said = f"{report.measured_peak / size:.3f} of its budget, {report.tiles} tiles"
     if any(issubclass(it.category, snugfit.BudgetWarning) for it in caught):
         return "over", said
-    if torch.equal(got, want) or (report.tiles > 1 and (got - want).norm() <= 1e-4 * want.norm()):
+    error, is_double = (got - want).norm() / want.norm(), dtype is torch.float64
+    said += f", off by {error:.0e}" * bool(error)
+    if is_double and report.tiles == 1:  # it is the tiles that are in doubt
+        return outcome(name, dtype, parts * 3 // 2)
+    if not error or (report.tiles > 1 and error <= (1e-9 if is_double else 1e-4)):
         return "holds", said
-    exact = gradients(plain.double(), images.double())
-    is_close = report.tiles > 1 and (got - exact).norm() <= 10 * (want - exact).norm()
-    return (
-        "holds" if is_close else "different",
-        f"{said}, off by {(got - want).norm() / want.norm():.0e}",
-    )
+    if is_double or report.tiles == 1:
+        return "different", said
+    kind, in_double = outcome(name, torch.float64)
+    return kind, f"{said}; in float64, {in_double}"
 
 
 if __name__ == "__main__":
     counts: Counter[str] = Counter()
     families = [family for family in sorted(timm.list_modules()) if timm.list_models(module=family)]
-    for family in families[slice(*map(int, sys.argv[1:] or [len(families)]))]:
-        kind, said = outcome(name := smallest(family))
+    for name in sys.argv[1:] or map(smallest, families):
+        kind, said = outcome(name)
         counts[kind] += 1
         print(f"{name:36} {kind:10} {said}", flush=True)
     print(dict(counts))
