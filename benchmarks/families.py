@@ -36,17 +36,23 @@ def gradients(model: nn.Module, images: Tensor) -> Tensor:
     return torch.cat([it.grad.flatten() for it in model.parameters() if it.grad is not None])
 
 
-def outcome(name: str, dtype: torch.dtype = torch.float32, parts: int = 8) -> tuple[str, str]:
+def outcome(name: str, dtype: torch.dtype = torch.float32) -> tuple[str, str]:
     torch.manual_seed(0)
+    is_double = dtype is torch.float64  # then a larger batch in less room, so that it is tiled
     plain = timm.create_model(name, num_classes=10).to(dtype)
     shape = plain.pretrained_cfg["input_size"]
     images, model = (
-        torch.randn(max(2, PIXELS // (shape[1] * shape[2])), *shape).to(dtype),
+        torch.randn(max(2, PIXELS // (shape[1] * shape[2])) * (1 + 2 * is_double), *shape).to(
+            dtype
+        ),
         copy.deepcopy(plain),
     )
     standing = 2 * sum(it.nbytes for it in plain.parameters()) + images.nbytes
     peak = snugfit.plan(model, images, budget="1TiB").plain_peak
-    want, size = gradients(copy.deepcopy(plain), images), standing + (peak - standing) // parts
+    want, size = (
+        gradients(copy.deepcopy(plain), images),
+        standing + (peak - standing) // (20 if is_double else 8),
+    )
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", snugfit.BudgetWarning)
@@ -59,10 +65,8 @@ def outcome(name: str, dtype: torch.dtype = torch.float32, parts: int = 8) -> tu
     said = f"{report.measured_peak / size:.3f} of its budget, {report.tiles} tiles"
     if any(issubclass(it.category, snugfit.BudgetWarning) for it in caught):
         return "over", said
-    error, is_double = (got - want).norm() / want.norm(), dtype is torch.float64
+    error = (got - want).norm() / want.norm()
     said += f", off by {error:.0e}" * bool(error)
-    if is_double and report.tiles == 1:  # it is the tiles that are in doubt
-        return outcome(name, dtype, parts * 3 // 2)
     if not error or (report.tiles > 1 and error <= (1e-9 if is_double else 1e-4)):
         return "holds", said
     if is_double or report.tiles == 1:

@@ -192,3 +192,22 @@ def test_the_kernel_agrees_through_steps_saving_and_loading(tmp_path):
         taken = run(10, 3000, "160MiB") - before  # plain PyTorch takes 1.4 GiB
         assert taken < 190 * 2**20, taken
     """)
+
+
+def test_a_tiled_forward_plan_counts_the_kernel_that_makes_a_paged_gradient():
+    def report_in(budget):
+        front = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 288, 1)
+        head = nn.Conv2d(288, 1024, 1), nn.Flatten(), nn.Linear(1024, 256)
+        tail = [nn.Linear(256, 256) for _ in range(6)]
+        model = snugfit.fit(nn.Sequential(*front, *head, *tail).double(), room_of(budget))
+        try:
+            model(torch.randn(1, 3, 256, 256).double()).mean().backward()
+            return snugfit.report(model)
+        except snugfit.BudgetError:
+            return None
+        finally:
+            snugfit.release(model)
+
+    reports = [report for mib in (14, 15, 17) if (report := report_in(f"{mib}MiB"))]
+    assert reports[-1].tiles > 1
+    assert all(report.planned_peak <= report.budget for report in reports)

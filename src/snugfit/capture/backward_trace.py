@@ -128,7 +128,8 @@ class _TracedPass(BackwardPass[Tensor]):
 
     def _accumulate(self, leaf: Leaf, gradient: Tensor, flow: Flow) -> None:
         if self._tape.pages_gradient(leaf.tensor()):
-            gradient.sum()  # stands for its way to a slower tier
+            # The sum stands for its way to a slower tier. One that nothing reads would not be made.
+            self._leave([gradient.sum()])
         elif leaf.has_gradient:
             gradient.sum()  # like adding it to the old one, this needs all of it once
             self._tape.kernels[-1].parts = []
