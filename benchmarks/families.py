@@ -3,8 +3,8 @@
 Usage: python -m benchmarks.families [MODEL ...]
 
 A model holds if its first step gives no `BudgetWarning`, and its gradients are plain PyTorch's: bit
-for bit, or if it was tiled, within 1e-4. Another order of sums can push an activation across a kink,
-so a tiled model that differs by more runs again in float64, and has to be within 1e-9 there.
+for bit, or if it was tiled, within 1e-4. Another order of sums can push an activation across a
+kink, so a tiled model that differs by more runs again in float64, and must be within 1e-9 there.
 """
 
 import copy
