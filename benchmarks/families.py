@@ -21,9 +21,15 @@ import snugfit
 PIXELS = 2 * 224 * 224  # in a batch
 
 
+def _side(name: str) -> int:
+    config = timm.models.get_pretrained_cfg(name)
+    return config.input_size[-1] if config else 224
+
+
 def smallest(family: str) -> str:
     """Guesses from the names, since building every model would take long."""
     names = timm.list_models(module=family)
+    names = [name for name in names if _side(name) <= 512] or names
     words = "atto", "femto", "pico", "nano", "xxs", "tiny", "_xs", "_t", "small", "_s", "b0", "050"
     ranked = (name for word in words for name in sorted(names, key=len) if word in name)
     return next(ranked, min(names, key=len))
