@@ -71,7 +71,7 @@ def outcome(name: str, dtype: torch.dtype = torch.float32) -> tuple[str, str]:
     said = f"{report.measured_peak / size:.3f} of its budget, {report.tiles} tiles"
     if any(issubclass(it.category, snugfit.BudgetWarning) for it in caught):
         return "over", said
-    error = (got - want).norm() / want.norm()
+    error = 0 if torch.equal(got, want) else (got - want).norm() / want.norm()
     said += f", off by {error:.0e}" * bool(error)
     if not error or (report.tiles > 1 and error <= (1e-9 if is_double else 1e-4)):
         return "holds", said
