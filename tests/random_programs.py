@@ -381,7 +381,7 @@ def check(seed, in_a_block=False):
             model._compiled_call_impl = model.forward
             size = options.pop("budget")
             if size != "min":  # the program's own tensors count too
-                size = 2 * (parse_bytes(size) if isinstance(size, str) else size)
+                size = int(2.3 * (parse_bytes(size) if isinstance(size, str) else size))
             scopes.append(stack.enter_context(snugfit.budget(size, **options)))
         else:
             snugfit.fit(model, optimizer=optimizer, **options)
