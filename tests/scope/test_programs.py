@@ -273,7 +273,7 @@ def test_an_update_follows_ops_that_are_only_recorded():
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
         def program():
-            output = model(batch(1024).double())
+            output = model(batch(1280).double())
             output.mean().backward()
             similarity = output @ model[-2].weight @ output.T
             optimizer.step()
