@@ -30,7 +30,7 @@ def tied():
 plain, sparse = partial(embedding, ROWS), partial(embedding, ROWS, sparse=True)
 CASES = {  # the model, its optimizer, its budget, whether fit comes first, and whether it is paged
     "fit first": (plain, adagrad, "90MiB", True, False),
-    "sparse": (sparse, adagrad, "20MiB", False, False),
+    "sparse": (sparse, adagrad, "20MiB", False, torch.__version__ < "2.14"),
     "paged first": (plain, adagrad, "14MiB", True, True),
     "paged later": (plain, adamw, "14MiB", False, True),
     "sparse and paged": (

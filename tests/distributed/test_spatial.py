@@ -183,6 +183,9 @@ def mistakes():
     with pytest.raises(ValueError, match='"tile" has to be among the methods'):
         snugfit.fit(model, methods="recompute")(torch.ones(1, 3, 64, 64))
     with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings(
+            "ignore", "Sparse invariant"
+        )  # torch 2.11 warns whatever it is told
         snugfit.fit(model)(torch.ones(1, 3, 64, 64)).sum().backward()
     return with_dropout()
 

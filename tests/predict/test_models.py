@@ -350,6 +350,7 @@ def test_what_goes_into_an_embedding_is_int64():
     assert not model.words.weight.is_meta
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="its meta kernel takes any indices")
 def test_indices_that_are_computed_need_their_type():
     assert "--input 2x5:int64" in failure(subject_of(Tagger(shift=1).to("meta")), "2x5", "4")
 

@@ -1,6 +1,8 @@
 """Private properties of tensors and storages."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -30,7 +32,6 @@ storage_at: Callable[[int, torch.device, int], Any] = _C._construct_storage_from
 swap_tensors: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 set_conjugate, set_negative = _C._set_conj, _C._set_neg
 # Makes C++ raise a message when it asks where the data of the storage with this key is.
-forbid_access: Callable[[int, str], None] = _C._set_storage_data_ptr_access_error_msg
 tensor_users: Callable[[Any], int] = methodcaller("_use_count")  # Python's references count as one
 is_view: Callable[[Tensor], bool] = methodcaller("_is_view")
 # Whether it is the zero of forward-mode autograd, which has no memory.
@@ -51,8 +52,33 @@ swap_memory: Callable[[UntypedStorage, UntypedStorage], None] | None = getattr(
 )
 
 
+class _Thread(threading.local):
+    may_forbid = True
+
+
+_thread = _Thread()
+_clear_access_error = getattr(_C, "_clear_storage_data_ptr_access_error_msg", None)
+
+
+def forbid_access(key: int, message: str) -> None:
+    if _thread.may_forbid:
+        _C._set_storage_data_ptr_access_error_msg(key, message)
+
+
 def allow_access(key: int) -> None:
-    _C._clear_storage_data_ptr_access_error_msg(key)  # older torch lacks it
+    """Works for a storage that was made within `revocable_access`."""
+    if _clear_access_error:
+        _clear_access_error(key)
+
+
+@contextmanager
+def revocable_access() -> Iterator[None]:
+    """Older torch cannot allow what it has forbidden, so there nothing is forbidden in here."""
+    before, _thread.may_forbid = _thread.may_forbid, bool(_clear_access_error)
+    try:
+        yield
+    finally:
+        _thread.may_forbid = before
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Meta kernels for the CUDA-only ops whose own are missing, or wrong about their results.
+"""Meta kernels for the ops whose own are missing or wrong, in some allowed version of torch.
 
 Each takes fake tensors. Only cuDNN knows the size of a reserve, so those are upper bounds, which
 the first run corrects.
@@ -33,6 +33,21 @@ def _cudnn_attention(*args: Any, **kwargs: Any) -> Any:
     """Corrects torch's meta kernel: there is a logsumexp only if one is asked for."""
     output, logsumexp, *rest = _aten._scaled_dot_product_cudnn_attention(*args, **kwargs)
     return output, logsumexp if args[4] else None, *rest
+
+
+@_meta(_aten._scaled_dot_product_flash_attention_for_cpu)
+def _attention_for_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Corrects torch 2.11's meta kernel: in float64, so is the logsumexp."""
+    output, logsumexp = _aten._scaled_dot_product_flash_attention_for_cpu(query, *args, **kwargs)
+    return output, logsumexp.to(torch.promote_types(query.dtype, logsumexp.dtype))
+
+
+@_meta(_aten._transformer_encoder_layer_fwd)
+def _encoder_layer(source: Tensor, width: int, *_: Any, **__: Any) -> Tensor:
+    """torch 2.11 has no meta kernel for it."""
+    if source.dim() != 3 or source.shape[2] != width:
+        raise ValueError("the input does not have the layer's width")
+    return source.new_empty(source.shape)
 
 
 @_meta(_aten._fused_rms_norm)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.distributed import wrap_broadcast
-from snugfit._torch.tensors import storage_key
+from snugfit._torch.tensors import revocable_access, storage_key
 from snugfit.capture.paged import owner_of, real_copy
 from snugfit.capture.tape import Tape
 from snugfit.capture.tensors import guard_address, is_ordinary
@@ -27,14 +27,15 @@ def comparing_addresses(weights: Iterable[Tensor], tape: Tape) -> Iterator[None]
 
     trained = [weight for weight in weights if weight.requires_grad]
     hooks = [weight.register_post_accumulate_grad_hook(guard) for weight in trained]
-    try:
-        for weight in trained:
-            guard(weight)
-        yield
-    finally:
-        for weight, hook in zip(trained, hooks, strict=True):
-            hook.remove()
-            guard(weight, is_guarded=True)
+    with revocable_access():
+        try:
+            for weight in trained:
+                guard(weight)
+            yield
+        finally:
+            for weight, hook in zip(trained, hooks, strict=True):
+                hook.remove()
+                guard(weight, is_guarded=True)
 
 
 def let_pages_be_broadcast(owner: object) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit import system
-from snugfit._torch import autograd
+from snugfit._torch import autograd, profiling
 from snugfit._torch.dispatch import DispatchKey, excluding, no_dispatch_modes, no_torch_function
 from snugfit._torch.tensors import (
     allow_access,
@@ -215,7 +215,7 @@ def fill(shell: UntypedStorage, data: UntypedStorage, views: Iterable[Tensor]) -
     def repoint(tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if is_ordinary(tensor) and storage_key(tensor) == key:
-                with torch.inference_mode(tensor.is_inference()):
+                with torch.inference_mode(tensor.is_inference()), profiling.hidden():
                     tensor.data = Layout.of(tensor).on(data)
 
     repoint(views)
