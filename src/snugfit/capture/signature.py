@@ -95,7 +95,7 @@ def _found(numbers: Iterable[Hashable]) -> tuple[Hashable, ...]:
 
 def _numbers_of_attribute(item: Any) -> Hashable:
     """Does the same for an attribute, which may also be an object that holds settings."""
-    if type(item) in _NUMBERS:
+    if type(item) in _NUMBERS or (type(item) is tuple and _NUMBERS.issuperset(map(type, item))):
         return item  # type: ignore[no-any-return]
     if isinstance(item, Tensor | nn.Module) or callable(item):
         return None
