@@ -97,7 +97,7 @@ def test_a_loss_that_had_no_room_gets_some_so_that_steps_are_warm_again(caplog):
 
     with caplog.at_level("INFO", "snugfit"):
         assert_saved_memory(same_when_fitted(program, "10MiB", methods="recompute"))
-    assert "follow a trace" in caplog.messages[-1] or torch.__version__ < "2.14"
+    assert "follow a trace" in caplog.messages[-1]
 
 
 def test_another_models_weights_end_what_is_covered():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import is_copy_on_write, key_of, lazy_clone, storage_of
 from snugfit.capture.tensors import Layout
 from snugfit.units import KiB, MiB
@@ -151,3 +152,9 @@ class WriteFlag:
     def __del__(self) -> None:
         if not self._is_overtaken:
             self._storage.data_ptr()  # takes the mark away
+
+
+def flag_of(tensor: Tensor) -> WriteFlag | None:
+    """Returns a lowered flag on a tensor's storage, for a warm step's C++ on older torch."""
+    with no_torch_function():
+        return WriteFlag.on(storage_of(tensor))

@@ -9,8 +9,6 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-import torch
-
 from snugfit import system
 from snugfit.backends.build import cached_path, compiler, load_built
 from snugfit.units import GiB
@@ -48,8 +46,8 @@ def load() -> Any:
 
 
 def _built() -> Any:
-    if not system.LINUX or torch.__version__ < "2.14":
-        raise OSError("warm steps need Linux and torch 2.14 or later")
+    if not system.LINUX:
+        raise OSError("warm steps need Linux")
     if not cached_path(SOURCE, _FLAGS).exists():
         if not shutil.which(compiler()[0]):
             raise OSError("there is no C++ compiler")

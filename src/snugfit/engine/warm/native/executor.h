@@ -126,9 +126,11 @@ class Executor : public State {
       return t;
     });
     {
-      Guard::Replaying replaying;
+      [[maybe_unused]] WriteWatcher::Reading reading;
       call(traced, index, stack, {});
     }
+    for (const LoggedOperand& it : logged.operands)
+      if (it.guard) it.guard->after_reading(it.guard->storage);
     // Another thread may refill an input on the host while a kernel reads it.
     bool holds = !reads_input || is_intact(logged);
     for (const Change& change : traced.changes) {

@@ -13,13 +13,6 @@ TORCH_PYTHON_API IValue toIValue(py::handle, const c10::TypePtr&, std::optional<
 
 namespace snugfit {
 
-template <class Object>
-void delete_in_python(Object* held) {
-  if (!Py_IsInitialized()) return;
-  py::gil_scoped_acquire python;
-  delete held;
-}
-
 class Export {
  public:
   // In the forward pass, the user's tensors become the recorder's placeholders.

@@ -4,9 +4,9 @@
 
 #include <bit>
 #include <cstring>
-#include <mutex>
 
 #include "trace.h"
+#include "writes.h"
 
 namespace snugfit {
 
@@ -33,7 +33,7 @@ inline uint64_t hashed(const uint8_t* data, size_t nbytes) {
   return total;
 }
 
-class Guard {
+class Guard final : public WriteWatcher {
  public:
   Guard(Storage storage, Layout layout, int op, int operand)
       : storage(std::move(storage)),
@@ -81,34 +81,21 @@ class Guard {
     is_armed_ = true;
     if (storage.device().is_cpu())
       hash_ = hash();
-    else if (!listen())
-      before_write();
+    else
+      start_watching(storage);
   }
 
   void disarm() {
-    if (std::exchange(is_armed_, false) && !storage.device().is_cpu()) stop_listening();
+    if (std::exchange(is_armed_, false) && !storage.device().is_cpu()) stop_watching(storage);
   }
 
   bool has_changed() const {
     if (!is_armed_) return false;
     if (int64_t(storage.nbytes()) < layout.stop()) return true;
     if (storage.device().is_cpu()) return hash() != hash_;
-    if (!may_be_written_) return false;
+    if (!may_be_written()) return false;
     return sums_.empty() || !std::ranges::equal(sums(), sums_, &Tensor::equal);
   }
-
-  // Within this, the thread runs a replay, which may ask for an address as if to write.
-  struct Replaying {
-    Replaying() { looked_at = &storages; }
-    ~Replaying() {
-      looked_at = nullptr;
-      std::lock_guard hold(lock());
-      for (StorageImpl* storage : storages)
-        if (listeners().count(storage) && !storage->has_materializer())
-          storage->set_materializer(on_write);
-    }
-    std::vector<StorageImpl*> storages;
-  };
 
  private:
   static constexpr int64_t MOST_SCATTERED = 1 << 20;  // a larger view is copied with its gaps
@@ -145,8 +132,7 @@ class Guard {
             Layout(last, stop).on(storage).clone()};
   }
 
-  void before_write() {
-    may_be_written_ = true;
+  void before_write() override {
     try {
       if (wants_copy) take_copy();
       if (is_needed) sums_ = sums();
@@ -154,45 +140,7 @@ class Guard {
     }
   }
 
-  // torch calls a storage's materializer once, before it next gives out the address for writing.
-  static void on_write(StorageImpl* storage) {
-    storage->clear_materializer();
-    if (looked_at) return looked_at->push_back(storage);
-    Bare bare;
-    std::lock_guard hold(lock());
-    if (auto found = listeners().extract(storage))
-      for (Guard* guard : found.mapped()) guard->before_write();
-  }
-
-  bool listen() {
-    std::lock_guard hold(lock());
-    StorageImpl* own = storage.unsafeGetStorageImpl();
-    if (!listeners().count(own)) {
-      if (own->has_materializer() || !own->resizable()) return false;
-      own->set_materializer(on_write);
-    }
-    listeners()[own].push_back(this);
-    return true;
-  }
-
-  void stop_listening() {
-    std::lock_guard hold(lock());
-    auto found = listeners().find(storage.unsafeGetStorageImpl());
-    if (found == listeners().end() || !std::erase(found->second, this) || found->second.size())
-      return;
-    found->first->clear_materializer();
-    listeners().erase(found);
-  }
-
-  static std::recursive_mutex& lock() { return *mutex_; }
-  static std::unordered_map<StorageImpl*, std::vector<Guard*>>& listeners() { return *listeners_; }
-
-  // Never destroyed, since a step may outlive the interpreter's cleanup.
-  static inline auto* mutex_ = new std::recursive_mutex;
-  static inline auto* listeners_ = new std::unordered_map<StorageImpl*, std::vector<Guard*>>;
-  static inline thread_local std::vector<StorageImpl*>* looked_at = nullptr;
-
-  bool is_armed_ = false, may_be_written_ = false;
+  bool is_armed_ = false;
   uint64_t hash_ = 0;
   std::vector<Tensor> sums_;
 };

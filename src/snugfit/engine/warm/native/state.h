@@ -6,7 +6,6 @@
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/node.h>
 
 #include <deque>
 
@@ -14,7 +13,6 @@
 
 namespace snugfit {
 
-using torch::autograd::Node;
 using torch::autograd::variable_list;
 
 // What a step asks of Python.
@@ -118,7 +116,7 @@ class State {
     Buffer& it = buffers[buffer];
     if (!it.storage || it.slot == NONE || !is_seen_as(slots[it.slot], it.storage)) return;
     Storage own = placeholder(it.storage.nbytes(), it.storage.device(), &trace->complaint);
-    own.unsafeGetStorageImpl()->swap_data_ptr(*it.storage.unsafeGetStorageImpl());
+    swap_memory(*own.unsafeGetStorageImpl(), *it.storage.unsafeGetStorageImpl());
     it.storage = std::move(own);
   }
 

@@ -27,7 +27,7 @@ inline Tensor saved_view(const Packed& it, const Storage& storage) {
 }
 
 struct Root {
-  c10::weak_intrusive_ptr<Node> node;
+  WeakNode node;
   uint32_t port;
   Layout layout;
   c10::Device device;
@@ -88,8 +88,7 @@ class Step : public Forward, public std::enable_shared_from_this<Step> {
     for (Node* node : found) hook(node);
     for (const Tensor& t : all)
       if (is_ours(t.grad_fn().get()))
-        roots.push_back({c10::weak_intrusive_ptr<Node>(t.grad_fn()), uint32_t(t.output_nr()),
-                         Layout(t), t.device()});
+        roots.push_back({WeakNode(t.grad_fn()), uint32_t(t.output_nr()), Layout(t), t.device()});
     phase = Phase::PAUSED;
     advance(trace->loss_op);  // makes room for the first gradients; the first hook sees a failure
     return visible;
@@ -139,7 +138,7 @@ class Step : public Forward, public std::enable_shared_from_this<Step> {
     });
   }
 
-  c10::intrusive_ptr<Node> last_node() const { return last_node_ ? last_node_->lock() : nullptr; }
+  NodePointer last_node() const { return last_node_ ? last_node_->first.lock() : nullptr; }
 
   void drop_copies() {
     for (Guard& guard : guards)
@@ -192,7 +191,7 @@ class Step : public Forward, public std::enable_shared_from_this<Step> {
     Slot& slot = slots[buffers[old].slot];
     Storage data = std::exchange(buffers[old].storage, {});
     if (auto seen = slot.seen.lock(); seen && !is_seen_as(slot, data)) {
-      seen->swap_data_ptr(*data.unsafeGetStorageImpl());
+      swap_memory(*seen, *data.unsafeGetStorageImpl());
       data = Storage(std::move(seen));
     }
     buffers[output].storage = std::move(data);
@@ -246,8 +245,8 @@ class Step : public Forward, public std::enable_shared_from_this<Step> {
 
   void hook(Node* node) {
     node->add_pre_hook(std::make_unique<Hook>(weak_from_this(), node));
-    nodes_.emplace_back(c10::intrusive_ptr<Node>::reclaim_copy(node));
-    if (!last_node_ || node->sequence_nr() < last_node_->_unsafe_get_target()->sequence_nr())
+    nodes_.emplace_back(owner_of(node), node);
+    if (!last_node_ || node->sequence_nr() < last_node_->second->sequence_nr())
       last_node_ = nodes_.back();
   }
 
@@ -275,10 +274,8 @@ class Step : public Forward, public std::enable_shared_from_this<Step> {
       return "the backward pass keeps its graph";
     auto* running = torch::autograd::get_current_graph_task_nodes_in_graph();
     bool is_whole = torch::autograd::get_current_graph_task_exec_info()->empty();
-    for (auto& weak : nodes_) {
-      Node* node = weak._unsafe_get_target();
+    for (auto& [weak, node] : nodes_)
       is_whole &= weak.expired() || node == first || running->count(node);  // a root is not listed
-    }
     if (!is_whole) return "the backward pass leaves some nodes out";
     for (const Guard& guard : guards)
       if (guard.watch != Watch::READ_COPY && guard.has_changed())
@@ -295,8 +292,8 @@ class Step : public Forward, public std::enable_shared_from_this<Step> {
     return host->begin_backward(nbytes);
   }
 
-  std::vector<c10::weak_intrusive_ptr<Node>> nodes_;
-  std::optional<c10::weak_intrusive_ptr<Node>> last_node_;  // to run
+  std::vector<std::pair<WeakNode, Node*>> nodes_;
+  std::optional<std::pair<WeakNode, Node*>> last_node_;  // to run
   std::recursive_mutex in_hook_;
   int pass_ = NONE;
 };

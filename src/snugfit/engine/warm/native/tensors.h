@@ -7,6 +7,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "versions.h"
+
 namespace snugfit {
 
 using at::Tensor;
@@ -17,7 +19,7 @@ using c10::Storage;
 using c10::StorageImpl;
 using torch::jit::Stack;
 
-// No kernel of torch uses this key, and it lies just below that of dispatch modes.
+// No kernel of torch uses this key, and it lies next to that of dispatch modes.
 constexpr DispatchKey KEY = DispatchKey::Fake;
 constexpr DispatchKeySet PYTHON_KEYS{DispatchKey::Python, DispatchKey::PythonTLSSnapshot};
 
@@ -93,10 +95,6 @@ inline const Tensor& dummy() {
 inline Tensor with_counter(Tensor t, const c10::VariableVersion& counter) {
   if (counter.enabled() && !t.is_inference()) t.unsafeGetTensorImpl()->set_version_counter(counter);
   return t;
-}
-
-inline bool is_placeholder(const StorageImpl* storage) {
-  return storage->throw_on_immutable_data_ptr();
 }
 
 // Whether it is nothing more than a strided view of a storage.

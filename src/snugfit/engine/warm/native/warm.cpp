@@ -10,7 +10,7 @@
 #include "export.h"
 
 namespace torch::autograd {
-TORCH_PYTHON_API PyObject* functionToPyObject(const c10::intrusive_ptr<Node>&);
+TORCH_PYTHON_API PyObject* functionToPyObject(const snugfit::NodePointer&);
 }
 
 namespace snugfit {
@@ -19,7 +19,7 @@ namespace {
 using Modes = c10::impl::TorchDispatchModeTLS;
 using Name = std::pair<std::string, std::string>;  // of an op and of its overload
 
-py::object in_python(const c10::intrusive_ptr<Node>& node) {
+py::object in_python(const NodePointer& node) {
   return py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
 }
 
@@ -48,7 +48,7 @@ struct PythonHost : Host {
   void deoptimize(const std::string& why, Node* node, const variable_list& gradients) override {
     py::gil_scoped_acquire python;
     if (!node) return call("deoptimize", why);
-    call("deoptimize", why, in_python(c10::intrusive_ptr<Node>::reclaim_copy(node)), gradients);
+    call("deoptimize", why, in_python(owner_of(node)), gradients);
   }
 
   void all_released() override {
@@ -96,12 +96,27 @@ void send_to_modes(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* st
   op.redispatchBoxed(keys.add(DispatchKey::Python), stack);
 }
 
+bool has_subclass(const c10::OperatorHandle& op, const Stack& stack) {
+  bool found = false;
+  for_operands(torch::jit::last(stack, op.schema().arguments().size()),
+               [&](const Tensor& t) { found |= t.key_set().has(DispatchKey::Python); });
+  return found;
+}
+
 void intercept(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   DispatchKeySet below = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, KEY);
   Step* step = current.step.get();
   if (!step || c10::impl::tls_is_dispatch_key_excluded(DispatchKey::Python))
     return op.redispatchBoxed(below, stack);
-  if (step->phase != Phase::FORWARD || step->is_busy) {
+  bool is_following = step->phase == Phase::FORWARD && !step->is_busy;
+  // On older torch modes and subclasses come after this, and what they call does not come back.
+  if (below.has(DispatchKey::Python)) {
+    if (is_following && Modes::stack_len() == 1 && !has_subclass(op, *stack))
+      return intercept(op, keys.remove(DispatchKey::Python), stack);
+    if (is_following) step->host->deoptimize("it has a dispatch mode or a subclass", nullptr, {});
+    return op.redispatchBoxed(below, stack);
+  }
+  if (!is_following) {
     // A guard that restores the thread's keys may have taken the modes' key away again.
     if (Modes::stack_len()) return send_to_modes(op, keys, stack);
     return op.redispatchBoxed(below, stack);
