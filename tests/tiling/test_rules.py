@@ -238,6 +238,25 @@ case(
 )
 
 
+def with_out(function, shape=None, part=...):
+    """Writes into a buffer, or a part of one, as code does that saves memory by hand."""
+
+    def run(x):
+        buffer = torch.zeros(shape or x.shape)
+        function(x.detach(), out=buffer[part])
+        return x.sin().sum() * buffer
+
+    return run
+
+
+case("out, pointwise", IMAGE, with_out(lambda x, out: torch.add(x, x.cos(), alpha=3, out=out)))
+case("out, own operand", IMAGE, with_out(lambda x, out: torch.sub(x, out.add_(1), out=out)))
+case("out, product", (61, 47), with_out(lambda x, out: torch.mm(x, x.T, out=out), (61, 61)))
+case("out, slice", (61, 47), with_out(torch.exp, (70, 47), slice(4, 65)))
+case("out, sum", IMAGE, with_out(lambda x, out: torch.sum(x, 1, out=out), (2, 19, 23)))
+case("out, cat", LINE, with_out(lambda x, out: torch.cat([x, x.cos()], 1, out=out), (2, 8, 61)))
+
+
 @pytest.fixture
 def whole_ops(monkeypatch):
     """The ops on large tensors for which no rule applied."""

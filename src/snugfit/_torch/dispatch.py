@@ -1,7 +1,7 @@
 """The dispatcher: operators, their schemas and kernels, and the guards that bypass its layers."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +15,11 @@ __all__ = ["DispatchKey", "FakeTensor", "FakeTensorMode", "OpOverload"]
 
 Guard = Callable[[], AbstractContextManager[Any]]
 
+Autocast = tuple[tuple[str, torch.dtype], ...]  # the device types on which it is on, and its types
+
 _Untyped: Any = _C
+_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+_UNCHANGED = nullcontext()
 
 no_dispatch_modes: Guard = _C._DisableTorchDispatch
 no_torch_function: Guard = _Untyped.DisableTorchFunction
@@ -47,3 +51,27 @@ def overload_of(op: Any) -> Any:
 def call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls the C++ kernel that an operator has for one dispatch key."""
     return op._op_dk(key, *args, **kwargs)
+
+
+def autocast_inside(op: Any) -> Autocast:
+    """Returns the autocast that plain PyTorch would run a custom op's kernel under.
+
+    Call it in a dispatch mode, which itself runs with autocast off. An op that has a rule for
+    autocast has been cast already.
+    """
+    if op.namespace == "aten" or not isinstance(op, OpOverload):
+        return ()
+    with callers_state():
+        on = [kind for kind in _AUTOCAST_KEYS if torch.is_autocast_enabled(kind)]
+    uncast = (kind for kind in on if not has_kernel_for(op.name(), _AUTOCAST_KEYS[kind]))
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in uncast)
+
+
+def autocasting(autocast: Autocast) -> AbstractContextManager[Any]:
+    """Turns autocast on at once, until the context that it returns ends."""
+    if not autocast:
+        return _UNCHANGED
+    stack = ExitStack()
+    for kind, dtype in autocast:
+        stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+    return stack

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugfit._torch import autograd
 from snugfit._torch.autograd import sequence_of
-from snugfit._torch.dispatch import OpOverload, no_torch_function
+from snugfit._torch.dispatch import OpOverload, autocast_inside, autocasting, no_torch_function
 from snugfit._torch.engine_proxy import Pass
 from snugfit._torch.tensors import storage_of
 from snugfit.capture import barriers
@@ -76,7 +76,8 @@ class _PassRecorder(Recorder):
             return super().__torch_dispatch__(op, types, args, kwargs)
         for tensor in waiting:
             self.before_reading(tensor)
-        result = op(*args, **kwargs)
+        with autocasting(autocast_inside(op)):
+            result = op(*args, **kwargs)
         with no_torch_function():
             return self._note_made(result, tensors) if self._frees_gradients else result
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit._torch import settings
-from snugfit._torch.dispatch import OpOverload, schema_of
+from snugfit._torch.dispatch import Autocast, OpOverload, autocasting, schema_of
 from snugfit._torch.tensors import storage_key, storage_of
 from snugfit.capture import randomness
 from snugfit.capture.operators import Operator, leaves, mapped
@@ -77,6 +77,7 @@ class Kernel:
     done: bool = False
     backward: bool = False  # part of a backward pass
     paging: bool = False  # of a model whose weights are pages
+    autocast: Autocast = ()  # that a custom op's kernel runs under
     parts: "list[Kernel] | None" = None  # what its access rule makes of it; empty if it stays whole
 
     @property
@@ -145,7 +146,7 @@ class Kernel:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, generator = self.op, self.generator
         try:
-            with settings.applied(self.settings):
+            with settings.applied(self.settings), autocasting(self.autocast):
                 if generator is None or not (self.replayable or self.done):
                     return op(*args, **kwargs)
                 run = partial(randomness.call, op, args, kwargs)
@@ -173,6 +174,8 @@ class Kernel:
         assert actual
         value.actual = None if actual.layout == value.layout else actual.layout
         self.prediction.correct(index, actual)
+        if self.autocast and result.dtype != value.layout.dtype:
+            raise wrong_dtype(self.op, self.site, result.dtype, value.layout.dtype)
 
     def _check_replay(self) -> None:
         is_outdated = any(value.external and value.outdated for value in self.reads)
@@ -191,4 +194,11 @@ def changed_in_place(site: Site) -> UnsupportedError:
         "it came from was changed in place after the forward pass, and no copy of it could "
         "be kept. Make that change after the backward pass, raise the budget, or fit the model "
         'with methods=("offload",).'
+    )
+
+
+def wrong_dtype(op: object, site: Site, real: torch.dtype, fake: torch.dtype) -> UnsupportedError:
+    return UnsupportedError(
+        f"Under autocast, {op} in {describe_site(site)} returns {real}, but its fake kernel says "
+        f"{fake}. Correct that kernel, or give the op a rule with torch.library.register_autocast."
     )

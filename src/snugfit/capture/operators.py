@@ -19,6 +19,7 @@ from snugfit._torch.dispatch import (
     schema_of,
 )
 from snugfit.capture import cuda_emulation
+from snugfit.capture.library_ops import library_op
 from snugfit.capture.recurrent import Network
 
 
@@ -70,6 +71,9 @@ def _described(op: OpOverload, device_type: str) -> Operator:
     name = schema_of(op).name.split("::")[1]
     arguments = enumerate(schema_of(op).arguments)
     writes = tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+    if known := library_op(op):
+        writes = tuple(write for write in writes if write[1] not in known.only_reads)
+        return Operator(name, Treatment.KERNEL, writes, False, True, ignores_data=False)
     built_in = op.namespace == "aten"
     return Operator(
         name,
@@ -100,6 +104,23 @@ def _treatment(op: OpOverload, name: str, device_type: str) -> Treatment:
     if op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_METADATA:
         return Treatment.METADATA
     return Treatment.KERNEL
+
+
+def without_out(op: Any) -> OpOverload | None:
+    """Returns the overload that makes the tensor which this one is given as its only `out`."""
+    return _without_out(op) if isinstance(op, OpOverload) and op.namespace == "aten" else None
+
+
+@cache
+def _without_out(op: OpOverload) -> OpOverload | None:
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out]
+
+    if sum(argument.is_out for argument in schema_of(op).arguments) != 1:
+        return None
+    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    plain = (it for it in others if is_registered(it.name()) and not schema_of(it).is_mutable)
+    return next((it for it in plain if inputs(it) == inputs(op)), None)
 
 
 def is_replayable(operator: Operator, args: tuple[Any, ...]) -> bool:

@@ -31,6 +31,7 @@ from snugfit._torch.tensors import (
     version_of,
 )
 from snugfit.capture import aliases, barriers, lists, pickling, stand_in
+from snugfit.capture.quantised import is_4bit
 from snugfit.capture.tensors import Layout, is_ordinary, map_tensors
 
 _OWNER = "_snugfit_pager"
@@ -78,7 +79,19 @@ def owner_of(tensor: Any) -> Owner | None:
 
 
 def can_be_paged(tensor: Tensor) -> bool:
-    return (type(tensor) in _MARKED or type(tensor) in _PLAIN) and is_ordinary(tensor)
+    is_known = (kind := type(tensor)) in _MARKED or kind in _PLAIN
+    return (is_known or _allow_if_quantised(kind)) and is_ordinary(tensor)
+
+
+def _allow_if_quantised(kind: type[Tensor]) -> bool:
+    if is_quantised := is_4bit(kind):
+        members = {
+            "__module__": kind.__module__,
+            "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+            "__reduce_ex__": PagedParameter.__reduce_ex__,
+        }
+        allow(kind, type(kind.__name__, (Paged, kind), members))  # peft knows it by that name
+    return is_quantised
 
 
 def can_be_filled(tensor: Tensor) -> bool:
@@ -144,8 +157,10 @@ class Paged(Tensor):
                 copies[key] = vars(self)[_OWNER].read(self)
             copy = Layout.of(self).on(copies[key]).requires_grad_(self.requires_grad)
         copy = Parameter(copy, self.requires_grad) if type(self) is PagedParameter else copy
-        vars(copy).update(deepcopy(_attributes(self), memo))
+        if is_4bit(plain := _PLAIN.get(type(self), Tensor)):
+            copy.__class__ = plain
         memo[id(self)] = copy
+        vars(copy).update(deepcopy(_attributes(self), memo))
         return copy
 
     def __copy__(self) -> Any:

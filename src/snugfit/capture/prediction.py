@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -19,6 +19,7 @@ from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import storage_key, storage_of, suggest_memory_format
 from snugfit.backends import backend_for
 from snugfit.capture import cuda_emulation, estimates, families
+from snugfit.capture.library_ops import by_name, library_op
 from snugfit.capture.meta_kernels import META_KERNELS
 from snugfit.capture.operators import describe, leaves, mapped, tensors_among, written
 from snugfit.capture.shape_cache import CanonicalShapes
@@ -104,6 +105,8 @@ class Predictor:
 
     def __init__(self) -> None:
         self._known = lru_cache(_REMEMBERED)(_private_copy)
+        # Calls of custom ops whose results have had the predicted types under autocast.
+        self.confirmed: set[Hashable] = set()
 
     def predict(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -186,13 +189,21 @@ def _predicted(
     read = [item for item in leaves(args) if isinstance(item, Layout)]
     # Numbers such as a temperature or a learning rate change no cost.
     costly = mapped(lambda scalar: scalar.kind is bool and scalar.value, _Scalar, call)
+    if known := library_op(op):
+        named, costly = by_name(op, args), tuple(read)  # an optimizer's op is told its step
+        flops, workspace = known.flops(named), known.workspace(named)
+        family = "product" if flops else family
+    else:
+        outs = [item for item in leaves(call[1]) if isinstance(item, Layout)]
+        flops = estimates.flops(name, args, made or outs or read)
+        workspace = estimates.workspace(name, args, made)
     return Prediction(
         key=hash((op, costly)),
         results=results,
         nesting=nesting,
-        flops=estimates.flops(name, args, made or read),
+        flops=flops,
         traffic=estimates.traffic(name, read[describe(op, "cpu").ignores_data :], made),
-        workspace=estimates.workspace(name, args, made),
+        workspace=workspace,
         family=family,
         precision=families.precision(family, args, tf32),
         call=(op, call),

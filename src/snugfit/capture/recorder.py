@@ -15,7 +15,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from snugfit import system
 from snugfit._torch import autograd, profiling, settings
-from snugfit._torch.dispatch import OpOverload, no_autocast, no_torch_function
+from snugfit._torch.dispatch import (
+    OpOverload,
+    autocast_inside,
+    autocasting,
+    no_autocast,
+    no_torch_function,
+)
 from snugfit._torch.modes import ThreadMode
 from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import (
@@ -31,6 +37,7 @@ from snugfit.capture import aliases, barriers, interrupts, lists
 from snugfit.capture.backward_inference import Origins
 from snugfit.capture.barriers import Use
 from snugfit.capture.kernel import Change, Kernel
+from snugfit.capture.library_ops import has_unknown_dtype, library_op
 from snugfit.capture.op_log import LoggedOp, OpLog
 from snugfit.capture.operators import (
     Operator,
@@ -46,6 +53,7 @@ from snugfit.capture.operators import (
 from snugfit.capture.prediction import Argument, Fresh, Prediction, observed, signature_of
 from snugfit.capture.regions import region_of
 from snugfit.capture.rules.attention_dropout import moves_generator
+from snugfit.capture.rules.table import rule_for
 from snugfit.capture.sites import Locator
 from snugfit.capture.survey import raise_if_misused
 from snugfit.capture.tape import SMALL, SyncPoint, Tape
@@ -242,7 +250,8 @@ class Recorder(ThreadMode):
             self.origins.foreign.update((autograd.next_sequence() - 1, autograd.next_sequence()))
         tensors = tensors_among(args, kwargs)
         is_opaque = operator.treatment is Treatment.OPAQUE or operator.name.startswith(_QUANTISING)
-        if is_opaque or not all(map(is_ordinary, tensors)):
+        autocast = autocast_inside(op)
+        if is_opaque or not all(map(is_ordinary, tensors)) or has_unknown_dtype(op, args, autocast):
             self._note_op(None)
             return self._run_opaque(op, operator, args, kwargs, tensors)
         if self._log and any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
@@ -259,6 +268,15 @@ class Recorder(ThreadMode):
         self._note_op(prediction)
         targets = written(operator, args, kwargs)
         sources = tensors[operator.ignores_data :]
+        if autocast and prediction and self._may_try_out(op):
+            # A fake kernel knows nothing of autocast, so it is believed once it has been right.
+            kind = op, autocast, *(tensor.dtype for tensor in tensors)
+            if kind not in self._tape.predictor.confirmed:
+                result = self._run_opaque(op, operator, args, kwargs, tensors)
+                types = [it.dtype for it in leaves(result) if isinstance(it, Tensor)]
+                if types == [it.layout.dtype for it in prediction.fresh]:
+                    self._tape.predictor.confirmed.add(kind)
+                return result
         if prediction:
             made = [result.layout for result in prediction.fresh] + list(map(Layout.of, targets))
             is_list = op is torch.ops.aten.empty.memory_format and _may_be_a_list(made[0])
@@ -269,6 +287,10 @@ class Recorder(ThreadMode):
         if targets or operator.ignores_data:
             return self._run_opaque(op, operator, args, kwargs, sources)
         return self._run_on_data(op, operator, args, kwargs, tensors)
+
+    def _may_try_out(self, op: OpOverload) -> bool:
+        """Whether kernels really run, and this one is neither known nor perhaps too large."""
+        return bool(self._tape.guards.space) and not (library_op(op) or rule_for(op))
 
     def _note_op(self, description: Hashable) -> None:
         """Notes an op for the latest autograd node, so that equal nodes can share their formula."""
@@ -419,6 +441,7 @@ class Recorder(ThreadMode):
             *(is_replayable(operator, args), generator, sequence),
             backward=self._backward,
             paging=self._tape.is_paging,
+            autocast=autocast_inside(op),
         )
 
     def _run_directly(
@@ -429,7 +452,7 @@ class Recorder(ThreadMode):
         for slot in slots:
             logged.append(change := self._tape.overwrite(slot, Site()))
             change.new.storage = change.claim()
-        with profiling.shown():
+        with profiling.shown(), autocasting(autocast_inside(op)):
             result = op(*args, **kwargs)
         for slot in slots:
             slot.value.nbytes = slot.storage.nbytes()
@@ -492,7 +515,8 @@ class Recorder(ThreadMode):
         nbytes = sum(Layout.of(tensor).nbytes for tensor in tensors)
         if nbytes <= SMALL and not operator.random and all(map(self._tape.is_ready, tensors)):
             self._log_directly(op, args, kwargs, [])
-            return self._note_made(op(*args, **kwargs), tensors)
+            with autocasting(autocast_inside(op)):
+                return self._note_made(op(*args, **kwargs), tensors)
         key = hash((op, *map(Layout.of, tensors)))
         kernel = self._kernel(op, operator, Prediction(key, [], None, 0, nbytes, 0), args, kwargs)
         # Indices take eight bytes for each element and dimension; other results, at most a copy.
@@ -508,7 +532,7 @@ class Recorder(ThreadMode):
         kernel = self._kernel(op, operator, kernel.prediction, args, kwargs)
         real = mapped(Ref.tensor, Ref, kernel.args)
         keywords = {name: mapped(Ref.tensor, Ref, item) for name, item in kernel.kwargs.items()}
-        with no_autocast(), profiling.shown():
+        with no_autocast(), autocasting(kernel.autocast), profiling.shown():
             returned = op(*real, **keywords)
         made = [item for item in leaves(returned) if isinstance(item, Tensor)]
         inputs = {key_of(value.storage) for value in kernel.reads if value.storage is not None}
@@ -544,8 +568,10 @@ class UpdateRecorder(Recorder):
     """Records work on pages that builds no graph, such as an optimizer's step."""
 
     def _is_trifle(self, result: Layout) -> bool:
-        """Optimizers count their steps in floats, and read them for each weight."""
-        return result.numel == 1 or super()._is_trifle(result)
+        """Optimizers count their steps in floats, and read them for each weight. Bytes are
+        quantised state."""
+        is_state = result.dtype in (torch.uint8, torch.int8)
+        return result.numel == 1 or (super()._is_trifle(result) and not is_state)
 
     def _is_read_unseen(self, target: Tensor, operator: Operator) -> bool:
         slot = self._tape.slots[storage_key(target)]

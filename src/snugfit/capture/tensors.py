@@ -185,7 +185,8 @@ def storages_in(tensor: Tensor) -> list[UntypedStorage]:
     if tensor.is_sparse:
         return [storage_of(sparse_indices(tensor)), storage_of(sparse_values(tensor))]
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
-    return [storage for name in names for storage in storages_in(getattr(tensor, name))]
+    parts = (getattr(tensor, name) for name in names)  # a `DTensor` lists its mesh too
+    return [storage for it in parts if isinstance(it, Tensor) for storage in storages_in(it)]
 
 
 def version_counter_of(tensor: Tensor) -> Tensor | None:

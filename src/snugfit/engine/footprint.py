@@ -19,6 +19,7 @@ from snugfit.backends import backend_for
 from snugfit.backends.allocator import Addresses
 from snugfit.capture import paged
 from snugfit.capture.model_state import ModelState, gradients_of, modules_of, weights_of
+from snugfit.capture.quantised import scales_of
 from snugfit.capture.tensors import bytes_by_storage, has_data, is_plain, storages_in, tensors_in
 from snugfit.graph import Site
 from snugfit.units import MiB
@@ -183,7 +184,8 @@ class Footprint:
         state = self._bytes([*gradients, *_tensors_in_state(states)])
         (buckets, to_come), pages_to_come = self.for_ranks(state), 0
         owners = [*map(paged.owner_of, parameters)]
-        weights = self._bytes([*compress(parameters, map(not_, owners)), *buffers])
+        fixed = buffers + scales_of(parameters)
+        weights = self._bytes([*compress(parameters, map(not_, owners)), *fixed])
         pages = {id(p): p.nbytes for p in compress(parameters, owners) if p.requires_grad}
         own = set(map(id, parameters if groups else ()))
         workspace = _AT_ONCE * max(pages.values(), default=0)
@@ -213,7 +215,8 @@ class Footprint:
 
     def _addresses(self) -> list[int]:
         buffers = (buffer for root in self.roots for buffer in root.buffers())
-        tensors = filterfalse(paged.owner_of, (*self.standing(), *buffers))
+        scales = scales_of(weight for root in self.roots for weight in root.parameters())
+        tensors = filterfalse(paged.owner_of, (*self.standing(), *buffers, *scales))
         with no_torch_function():
             made = (t for t in tensors if not torch.nn.parameter.is_lazy(t))
             storages = [storage for tensor in made for storage in storages_in(tensor)]

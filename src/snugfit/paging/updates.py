@@ -36,6 +36,11 @@ def around_closure(
     return args, kwargs
 
 
+def _counters(state: Any) -> dict[str, int]:
+    """Returns the integers in a weight's state, since some optimizers count steps in Python."""
+    return {k: n for k, n in state.items() if type(n) is int} if isinstance(state, dict) else {}
+
+
 class Updates:
     def __init__(self, driver: Driver, saver: Saver, pager: Pager, working: Working) -> None:
         """`working` is told whether the work belongs to a step, and counts towards its budget."""
@@ -113,7 +118,7 @@ class Updates:
         driver, tape, state = self._driver, self._tape, optimizer.state if optimizer else {}
         if optimizer:
             self._pager.review(trains=True)
-        had_state = {weight for weight in state if state[weight]}
+        counters = {weight: _counters(table) for weight, table in state.items() if table}
         self._has_written = self._has_failed = False
         try:
             with tape.holding_no_more(), Transaction(driver) as transaction:
@@ -123,8 +128,10 @@ class Updates:
         except BaseException as error:
             if optimizer and self._has_written:
                 error.add_note("Some parameters may have been updated, and others not.")
-            for weight in state.keys() - had_state:
+            for weight in state.keys() - counters.keys():
                 del state[weight]  # it may never have been computed
+            for weight, numbers in () if self._has_written else counters.items():
+                state[weight].update(numbers) if numbers else None
             raise
         finally:
             driver.planning.grant(0)

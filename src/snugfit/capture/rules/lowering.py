@@ -11,7 +11,7 @@ from snugfit._torch.dispatch import overload_name, schema_if_any
 from snugfit.backends import backend_for
 from snugfit.capture import cuda_emulation
 from snugfit.capture.kernel import Kernel
-from snugfit.capture.operators import Treatment, leaves, mapped
+from snugfit.capture.operators import Treatment, leaves, mapped, without_out
 from snugfit.capture.prediction import Fresh, Prediction
 from snugfit.capture.rules.boxes import shifted, within
 from snugfit.capture.strands import as_box, is_dense, strands_of
@@ -34,9 +34,13 @@ class Lowering:
     def __init__(self, kernel: Kernel, grain: int) -> None:
         self.kernel, self.grain = kernel, grain
         self.name = kernel.operator.name.removesuffix("_")
-        self._schema = schema = schema_if_any(kernel.op)
+        self.op, keywords = kernel.op, dict(kernel.kwargs)
+        self._out: Ref | None = None
+        if plain := without_out(kernel.op):
+            self.op, self._out = plain, keywords.pop(kernel.operator.writes[0][1])
+        self._schema = schema = schema_if_any(self.op)
         named = {a.name: a.default_value for a in schema.arguments} if schema else {}
-        self._named = {**named, **dict(zip(named, kernel.args, strict=False)), **kernel.kwargs}
+        self._named = {**named, **dict(zip(named, kernel.args, strict=False)), **keywords}
         self.args = SimpleNamespace(**self._named)
         self.refs = [item for item in leaves(list(self._named.values())) if isinstance(item, Ref)]
         self.results: list[Any] = list(kernel.results)
@@ -63,11 +67,11 @@ class Lowering:
 
     def again(self, **changed: Any) -> Callable[..., Any]:
         """Returns the op as a function of a `Tile` and of tiles for its tensor arguments."""
-        op: Any = self.kernel.op
+        op: Any = self.op
         named = {**self._named, **changed}
         assert self._schema
         keywords = [a.name for a in self._schema.arguments if a.kwarg_only]
-        if self._in_place:
+        if self._in_place and not self._out:
             plain = getattr(torch.ops.aten, self.name, None)
             op = getattr(plain, overload_name(op), plain)
             if op is None:
@@ -215,9 +219,14 @@ class Lowering:
         }
 
     def _prepare_in_place(self) -> None:
-        """Makes an in-place op write a new tensor. One for a slice is inserted afterwards."""
-        (change, *others), target = self.kernel.changes, self.refs[0]
-        if others or change.old.external or self.kernel.operator.writes[0][0] != 0:
+        """Makes the op write a new tensor. One for a slice is inserted afterwards."""
+        (change, *others), target = self.kernel.changes, self._out or self.refs[0]
+        if self._out:  # of another type, it may decide the type of the arithmetic
+            is_covered = all(ref.layout.dtype == target.layout.dtype for ref in self.refs)
+            is_covered &= not self.kernel.operator.random
+        else:
+            is_covered = self.kernel.operator.writes[0][0] == 0
+        if others or change.old.external or not is_covered:
             raise WholeError
         self.device = target.layout.device
         if is_dense(target.layout) and target.layout.nbytes == change.new.nbytes:
@@ -229,7 +238,7 @@ class Lowering:
             raise WholeError
 
     def _finish_in_place(self) -> None:
-        change, target = self.kernel.changes[0], self.refs[0].layout
+        change, target = self.kernel.changes[0], (self._out or self.refs[0]).layout
         if self.result is change.new:
             return
         layout, box, places = as_box(target, change.new.nbytes // target.dtype.itemsize)  # type: ignore[misc]

@@ -31,3 +31,17 @@ def product(cut: Lowering) -> None:
         copies=0,
         uniform=[*batch, rows],
     )
+
+
+@rule("bitsandbytes::gemm_4bit", "by rows or batch")
+def quantised_product(cut: Lowering) -> None:
+    (source, *weights), shape = cut.refs, tuple(cut.result.layout.shape)
+    rows, prediction = range(len(shape) - 1), cut.kernel.prediction
+    operands: list[Any] = [(source, [*rows, None])]
+    operands += [(ref, [None] * len(ref.layout.shape)) for ref in weights]
+    cut.tile(
+        *(cut.again(), shape, operands, [(cut.result, range(len(shape)))]),
+        whole=[len(rows)],
+        flops=prediction.flops,
+        overhead=prediction.workspace - source.layout.nbytes,  # each tile unpacks the weight
+    )

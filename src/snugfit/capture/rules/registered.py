@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit._torch.dispatch import OpOverload, overload_of, schema_of
+from snugfit._torch.dispatch import OpOverload, autocasting, overload_of, schema_of
+from snugfit.capture.kernel import wrong_dtype
 from snugfit.capture.operators import leaves
 from snugfit.capture.rules.boxes import refit
 from snugfit.capture.rules.lowering import Lowering, WholeError
@@ -44,10 +45,16 @@ def _lower(cut: Lowering, halo: dict[int, int]) -> None:
     cut_operands = [is_cut(ref.layout.shape) for ref in cut.refs]
     if not (any(cut_operands) and all(r and is_cut(r.layout.shape) for r in cut.results)):
         raise WholeError
+    op, site, autocast = cut.kernel.op, cut.kernel.site, cut.kernel.autocast
+    dtypes = [result.layout.dtype for result in cut.results]
 
     def compute(tile: Tile, *parts: Tensor) -> list[Tensor]:
         seen, tiles = tile.boxes[cut_operands.index(True)], []
-        for part in leaves(again(tile, *(part.contiguous() for part in parts))):
+        with autocasting(autocast):
+            made = leaves(again(tile, *(part.contiguous() for part in parts)))
+        for part, dtype in zip(made, dtypes, strict=True):
+            if autocast and part.dtype != dtype:
+                raise wrong_dtype(op, site, part.dtype, dtype)
             have = tuple(seen[a] if a in reaches else (0, n) for a, n in enumerate(part.shape))
             want = tuple(tile.box[a] if a in reaches else have[a] for a in range(rank))
             tiles.append(refit(part, have, want))

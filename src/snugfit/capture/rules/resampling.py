@@ -100,7 +100,7 @@ def resample(cut: Lowering) -> None:
     bands = {}
     for axis in range(lead, len(shape)):
         options = tuple(_along(cut, axis - lead, count, sizes[axis], shape[axis]))
-        line = cut.kernel.op, options, axis - lead, count, sizes[axis], shape[axis]
+        line = cut.op, options, axis - lead, count, sizes[axis], shape[axis]
         bands[axis] = _band(*line, exact(source.layout.dtype))
     sums = prod(sizes) > _SHRINKS * prod(shape)
     matrices = {

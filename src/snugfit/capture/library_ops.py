@@ -1,0 +1,60 @@
+"""What is known of other libraries' ops beyond their schemas. A test checks each entry.
+
+An op that is listed here has no hidden state and draws no random numbers. So it can run later than
+it is called, and run again.
+"""
+
+from collections.abc import Callable
+from math import prod
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from snugfit._torch.dispatch import Autocast, OpOverload, overload_name, schema_of
+
+Estimate = Callable[[Any], int]  # of the arguments by name, with a `Layout` for each tensor
+
+
+class LibraryOp(NamedTuple):
+    workspace: Estimate = lambda _: 0
+    flops: Estimate = lambda _: 0
+    only_reads: tuple[str, ...] = ()  # arguments that its schema wrongly says that it changes
+    multiplies: bool = False  # some of its kernels call a product that autocast would cast
+
+
+def _unpacked(a: Any) -> int:
+    """Returns the bytes of a dequantised weight, and of its dequantised scales."""
+    elements = prod(a.shapeB)
+    return int(elements * a.A.dtype.itemsize + 8 * elements // a.blocksize + a.A.nbytes)
+
+
+def _in_float32(copies: int) -> Estimate:
+    """bitsandbytes' updates are fused on a GPU, and made of torch's ops on a CPU."""
+    return lambda a: 4 * copies * max(a.p.numel, a.state1.numel) * (a.p.device.type == "cpu")
+
+
+_PRODUCT = LibraryOp(_unpacked, lambda a: 2 * a.A.numel * a.shapeB[0], multiplies=True)
+_OPS = {
+    "bitsandbytes::gemm_4bit": _PRODUCT,
+    "bitsandbytes::dequantize_4bit": LibraryOp(),
+    "bitsandbytes::dequantize_blockwise": LibraryOp(),
+    "bitsandbytes::optimizer_update_32bit": LibraryOp(_in_float32(5)),
+    "bitsandbytes::optimizer_update_8bit_blockwise": LibraryOp(
+        _in_float32(7), only_reads=("qmap1", "qmap2")
+    ),
+}
+
+
+def library_op(op: OpOverload) -> LibraryOp | None:
+    return _OPS.get(schema_of(op).name) if overload_name(op) == "default" else None
+
+
+def by_name(op: OpOverload, args: tuple[Any, ...]) -> SimpleNamespace:
+    names = (argument.name for argument in schema_of(op).arguments)
+    return SimpleNamespace(**dict(zip(names, args, strict=False)))
+
+
+def has_unknown_dtype(op: OpOverload, args: tuple[Any, ...], autocast: Autocast) -> bool:
+    """Returns whether the type of an op's result depends on which of its kernels is chosen."""
+    if not (autocast and (known := library_op(op)) and known.multiplies):
+        return False
+    return bool(dict(autocast).get(args[0].device.type, args[0].dtype) != args[0].dtype)
