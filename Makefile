@@ -58,6 +58,7 @@ bench: .venv/.ready
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.paging
 	$(BIN)/python -m benchmarks.programs
+	$(BIN)/python -m benchmarks.language
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.trainers
 	$(BIN)/python -m benchmarks.scaling

@@ -114,6 +114,13 @@ def unmark(tensor: Tensor | None) -> None:
         tensor.__class__ = plain
 
 
+def change_class(tensor: Tensor, kind: type[Tensor]) -> None:
+    """Gives a tensor, which may be paged, another class that can be."""
+    is_marked, tensor.__class__ = type(tensor) in _PLAIN, kind
+    if can_be_paged(tensor) and is_marked:
+        tensor.__class__ = _MARKED[kind]
+
+
 def disown(tensor: Tensor) -> None:
     unmark(tensor)
     vars(tensor).pop(_OWNER, None)

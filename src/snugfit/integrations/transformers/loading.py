@@ -16,6 +16,8 @@ from snugfit.checkpoint.shards import find_tensors, listed, tensors_in
 from snugfit.engine.options import Budget, Size, read_options
 from snugfit.errors import BudgetError, InputError, UnsupportedError
 from snugfit.fitting import active
+from snugfit.fitting.fitted import fitting_of
+from snugfit.integrations.transformers.four_bit import FourBitLayers
 from snugfit.integrations.transformers.matching import fill_from_recipes, load_weights, match
 from snugfit.integrations.transformers.recipes import Recipe
 from snugfit.integrations.transformers.saving import stream_saves
@@ -66,7 +68,13 @@ def from_pretrained(
         raise InputError(str(error)) from error  # transformers' way to say "not found"
     if model is not reader.model:
         raise UnsupportedError(f"{type(model).__name__} loads its weights in a way of its own")
-    fill_from_recipes(fit(model, budget, **fit_options), reader.recipes)
+    fitting = fitting_of(fit(model, budget, **fit_options))
+    assert fitting
+    if reader.four_bit:
+        reader.four_bit.quantise_on(fitting.session().device)
+    fill_from_recipes(model, reader.recipes)
+    if reader.four_bit:
+        reader.four_bit.finish()
     stream_saves(model)
     return model
 
@@ -78,6 +86,7 @@ class _Reader:
         self._budget, self._thread = budget, threading.current_thread()
         self.model: Any = None
         self.recipes: dict[str, Recipe] = {}
+        self.four_bit: FourBitLayers | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_ours = self.model is None and threading.current_thread() is self._thread
@@ -87,7 +96,11 @@ class _Reader:
         _refuse_quantised(getattr(model.config, "quantization_config", None))
         self.model = model
         stored = tensors_in(Path(file).absolute() for file in files)
-        self.recipes, info = match(model, stored, config)
+        if config.hf_quantizer:
+            self.four_bit = FourBitLayers(model)
+            self.recipes, info = self.four_bit.match(stored, config)
+        else:
+            self.recipes, info = match(model, stored, config)
         what = f"{config.pretrained_model_name_or_path} has no weights for"
         if not self.recipes:
             raise InputError(f"{what} {type(model).__name__}: it has {listed(stored)}")
@@ -152,9 +165,11 @@ def _refuse_options(options: dict[str, Any]) -> None:
 def _refuse_quantised(config: Any) -> None:
     if config:
         fields = config if isinstance(config, dict) else vars(config)
+        if fields.get("load_in_4bit") or fields.get("_load_in_4bit"):
+            return
         method = fields.get("quant_method", "an unknown method")
         raise UnsupportedError(
             f"quantised weights ({getattr(method, 'value', method)}) cannot be paged. Use the "
-            "model in full precision; or, if they fit, load them with transformers' own "
-            "from_pretrained, and call snugfit.fit."
+            "model in full precision or in bitsandbytes' 4 bits; or, if they fit, load them with "
+            "transformers' own from_pretrained, and call snugfit.fit."
         )

@@ -43,6 +43,12 @@ class Recipe(Tensor):
         recipe.step, recipe.source = _Step(_whole, (source,), {}), source
         return recipe
 
+    def then(self, function: Callable[[Tensor], Tensor], like: Tensor) -> "Recipe":
+        """Returns the recipe of a function of this, whose result is `like` a meta tensor."""
+        recipe = like.as_subclass(Recipe)
+        recipe.step = _Step(function, (self,), {})
+        return recipe
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
