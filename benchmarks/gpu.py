@@ -130,9 +130,8 @@ def show_prediction(way: str, peak: int, seconds: float, measured: Figures) -> N
     show("  predicted", f"{peak / GiB:6.2f} GiB allocated {seconds:6.3f} s: {errors} for {way}")
 
 
-def check_budget(case: Case, divisor: int, plain: Figures) -> list[str]:
+def check_budget(case: Case, way: str, budget: int, plain: Figures, is_first: bool) -> list[str]:
     """Prints the rows for one budget, and returns what went wrong in it."""
-    way, budget = f"snugfit 1/{divisor}", plain.reserved // divisor
     try:
         figures, report, analysis = fitted(case, budget)
     except (snugfit.BudgetError, torch.OutOfMemoryError) as error:
@@ -146,7 +145,7 @@ def check_budget(case: Case, divisor: int, plain: Figures) -> list[str]:
         tolerance = TILED_TOLERANCE if report.tiles > 1 else WHOLE_TOLERANCE
         misses += [f"{way} gave other results"] * (not all(e <= tolerance for e in errors))
     show_prediction(way, analysis.planned_peak, analysis.step_seconds, figures)
-    if divisor == case.divisors[0]:
+    if is_first:
         show_prediction("plain", analysis.plain_peak, analysis.plain_step_seconds, plain)
         if abs(analysis.plain_peak / plain.allocated - 1) > MOST_PEAK_ERROR:
             misses.append("the plain peak was predicted far off")
@@ -162,8 +161,11 @@ def main() -> None:
     print(f"{asked.job} on {torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
     plain = unfitted(case, checkpoints=False)
     show("plain", beside(plain, plain))
-    show("checkpointing", beside(unfitted(case, checkpoints=True), plain))
-    if misses := [miss for it in case.divisors for miss in check_budget(case, it, plain)]:
+    show("checkpointing", beside(checkpointing := unfitted(case, checkpoints=True), plain))
+    budgets = {"snugfit, same": checkpointing.reserved} if not case.has_adamw else {}
+    budgets |= {f"snugfit 1/{divisor}": plain.reserved // divisor for divisor in case.divisors}
+    rows = enumerate(budgets.items())
+    if misses := [miss for at, row in rows for miss in check_budget(case, *row, plain, not at)]:
         sys.exit("\n".join(f"MISSED: {miss}" for miss in misses))
 
 
