@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +79,22 @@ def test_fit_before_or_after_gives_the_weights_of_one_process(subtests):
         with subtests.test(name):
             expected = (*trained(name)[:2], is_to_be_paged)
             assert_close([result[name] for result in results], [expected] * 2)
+
+
+def with_late_releases():
+    """Gloo's thread keeps a tensor for a moment after its all-reduce, if the machine is busy."""
+
+    def all_reduce(*args, plain=torch.distributed.all_reduce, **kwargs):
+        threading.Timer(0.3, id, [work := plain(*args, **kwargs)]).start()
+        return work
+
+    with mock.patch.object(torch.distributed, "all_reduce", all_reduce):
+        trained("tied and paged")  # a `BudgetWarning` is an error
+
+
+@pytest.mark.slow
+def test_a_bucket_that_gloo_releases_late_does_not_break_the_budget():
+    on_ranks(2, with_late_releases)
 
 
 def resident():

@@ -71,7 +71,7 @@ def qlora(base):
     ("build", "nested", "is_stored"),
     [
         (llama, True, False),
-        (llama, True, True),
+        pytest.param(llama, True, True, marks=pytest.mark.slow),
         pytest.param(gpt2, False, False, marks=pytest.mark.slow),
         pytest.param(gpt2, False, True, marks=pytest.mark.slow),
     ],

@@ -62,6 +62,7 @@ def test_4_bit_products_are_tiled():
     assert same_when_fitted(program, "12MiB", close).tiles > 1
 
 
+@pytest.mark.slow
 def test_4_bit_weights_are_paged():
     report = same_when_fitted(training(lambda: qlora(64), 8), "7MiB")
     assert report.measured_peak < 64 * WIDTH**2 // 2
@@ -98,7 +99,12 @@ def stepping(kind, width=256, steps=3):
     return program
 
 
-@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW32bit", "Lion8bit", "AdEMAMix8bit"])
+OTHERS = [
+    pytest.param(it, marks=pytest.mark.slow) for it in ("AdamW32bit", "Lion8bit", "AdEMAMix8bit")
+]
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", *OTHERS])
 def test_an_optimizer_is_paged(name):
     report = same_when_fitted(stepping(getattr(bnb.optim, name)), "10MiB")
     assert report.bytes_offloaded

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -17,6 +18,8 @@ from twins import WAYS, Net, assert_same, batch, same_when_fitted, stack, state_
 import snugfit
 from snugfit.engine.memory_tracker import MemoryTracker
 from snugfit.engine.steps import Steps
+from snugfit.engine.warm.planning import TracePlanner
+from snugfit.runtime.disk import Disk
 
 pytestmark = pytest.mark.any_device
 
@@ -116,6 +119,18 @@ def test_a_saved_weight_that_was_changed_gives_autograds_error():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         finish(model, output)
     snugfit.release(model)
+
+
+def test_a_disk_that_has_become_slow_does_not_cost_a_call_its_trace():
+    def slow(disk, describe=Disk.describe):
+        return replace(describe(disk), write_rate=1e7, read_rate=1e7)
+
+    def trace(planner, options, plain=TracePlanner.trace):
+        with mock.patch.object(Disk, "describe", slow):
+            return plain(planner, options)
+
+    with mock.patch.object(TracePlanner, "trace", trace):
+        assert after_warm_steps(methods=["offload"]).followed == 3
 
 
 def interrupting(net, hidden):

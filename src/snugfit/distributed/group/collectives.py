@@ -6,7 +6,7 @@ a collective first, and gives up shortly before the watchdog would.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -22,6 +22,7 @@ from snugfit.errors import InputError, RankError
 
 _SHARE_OF_TIMEOUT = 0.95  # to stay ahead of the watchdog
 _LONGEST_PAUSE = 1e-3  # seconds between two polls of a collective
+_LONGEST_RELEASE = 1.0  # seconds, after which something else is taken to hold a tensor
 _STORE_PAUSE = 1.0  # seconds between two looks for another rank's abort
 _ABORTED = "snugfit/aborted"  # a key in the group's store
 _NEVER_SENT = 2**30  # a tag
@@ -40,8 +41,9 @@ class PendingWork(NamedTuple):
     """Collectives or point-to-point messages that have been started."""
 
     about: str
-    works: Sequence[Any]
+    works: list[Any]
     deadline: float | None  # by `time.monotonic`; None if their own `wait` times out
+    is_released: Callable[[], bool] = lambda: True  # whether the library has let go of the tensors
 
 
 class Collectives:
@@ -72,10 +74,14 @@ class Collectives:
 
     def wait(self, pending: PendingWork) -> None:
         with self._failing(pending.about):
-            for work in pending.works:
+            while pending.works:
                 if pending.deadline is not None:
-                    self._poll(work.is_completed, pending.deadline)
-                work.wait()
+                    self._poll(pending.works[0].is_completed, pending.deadline)
+                pending.works.pop(0).wait()
+        # Gloo's thread lets go after it has reported the end. Until then, no plan can free them.
+        patience = time.monotonic() + _LONGEST_RELEASE
+        while not pending.is_released() and time.monotonic() < patience:
+            time.sleep(_LONGEST_PAUSE / 16)
 
     def wait_for_stream(self, about: str, device: torch.device) -> None:
         """Waits for the current stream, which may hold collectives that others have started."""

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from snugfit._torch.tensors import tensor_users
 from snugfit.backends import accelerators
 from snugfit.distributed.group.collectives import Collectives, PendingWork
 from snugfit.distributed.group.rendezvous import deprioritize_gloo, start_group
@@ -127,7 +128,10 @@ class ProcessGroup:
         self, about: str, tensor: Tensor, op: Any = dist.ReduceOp.SUM
     ) -> PendingWork:
         launch = partial(dist.all_reduce, tensor, op, self.group, async_op=True)
-        return self.collectives.start(about, tensor.device, launch)
+        users, pending = tensor_users(tensor), self.collectives.start(about, tensor.device, launch)
+        if not tensor.is_cpu:
+            return pending
+        return pending._replace(is_released=lambda: tensor_users(tensor) <= users)
 
     def all_reduce(self, about: str, tensor: Tensor) -> None:
         self.collectives.wait(self.start_all_reduce(about, tensor))

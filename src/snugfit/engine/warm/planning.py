@@ -5,6 +5,7 @@ from functools import partial
 from math import sqrt
 
 from snugfit._torch import settings
+from snugfit.cost import simulate
 from snugfit.engine.choice import bookkeeping, room_beside
 from snugfit.engine.driver import Driver
 from snugfit.engine.warm import extension
@@ -12,7 +13,7 @@ from snugfit.engine.warm.growth import Growth
 from snugfit.engine.warm.recording import Recording, pages_of, tiers_of_pages
 from snugfit.engine.warm.residency import room_for_loads, steady_plan
 from snugfit.engine.warm.trace import Trace, compiled
-from snugfit.graph import Graph
+from snugfit.graph import Graph, Run
 from snugfit.graph.lifetimes import plain_peak, without_spare_outputs
 from snugfit.planner import Plan
 from snugfit.units import GiB
@@ -21,7 +22,7 @@ _RECORDING_SECONDS = 300e-6  # that a trace saves for each op
 _RETRACING = 2  # recordings that a new trace costs
 _MOST_GROWTH = 1 / 8  # of the capacity, or of what grows in a training step if that is less
 _NEGLIGIBLE = 1 / 16  # of the time to record a call
-_MOST_SLOWDOWN = 1.25  # of the recorded plan, whose estimate is from fewer measurements
+_MOST_SLOWDOWN = 1.25  # of the recorded plan
 
 
 class TracePlanner:
@@ -62,11 +63,7 @@ class TracePlanner:
                 self._paged(option) if option.pages else (option, self._plan(option, option.graph))
             )
             saved = _RECORDING_SECONDS * len(option.ops)
-            if (
-                plan
-                and not option.pages
-                and plan.seconds > _MOST_SLOWDOWN * option.plan.seconds + saved
-            ):
+            if plan and not option.pages and self._loss_in_order(plan, option.plan) > saved:
                 why = "its ops run much faster in another order"
             elif plan:
                 if option.pages and plan.is_plain:
@@ -79,6 +76,19 @@ class TracePlanner:
                 plain = plain_peak(without_spare_outputs(recording.graph))
                 return Trace(recording, plan, plain, self._planning.capacity, native)
         return why
+
+    def _loss_in_order(self, plan: Plan, recorded: Plan) -> float:
+        """Returns the seconds by which a plan is clearly slower than a reordered one. Both are
+        priced at the same speeds, since what was measured in between must not decide."""
+        runs = dict.fromkeys(step.op for step in recorded.steps if isinstance(step, Run))
+        if [*runs] == sorted(runs):
+            return 0.0
+        device, ops = self._driver.costs.device(0), plan.graph.ops
+        pairs = zip(recorded.graph.ops, ops, strict=False)
+        repriced = tuple(old._replace(seconds=device.seconds(new)) for old, new in pairs)
+        graph = recorded.graph._replace(ops=repriced + recorded.graph.ops[len(repriced) :])
+        rival = simulate(graph, recorded.steps, device).seconds
+        return simulate(plan.graph, plan.steps, device).seconds - _MOST_SLOWDOWN * rival
 
     def _plan(self, recording: Recording, graph: Graph, may_store: bool = True) -> Plan | None:
         """Uses the margin only where the recorded step has had to."""
