@@ -128,9 +128,9 @@ class ProcessGroup:
         self, about: str, tensor: Tensor, op: Any = dist.ReduceOp.SUM
     ) -> PendingWork:
         launch = partial(dist.all_reduce, tensor, op, self.group, async_op=True)
+        if self.collectives.runs_on(tensor.device):
+            return self.collectives.start(about, tensor.device, launch)
         users, pending = tensor_users(tensor), self.collectives.start(about, tensor.device, launch)
-        if not tensor.is_cpu:
-            return pending
         return pending._replace(is_released=lambda: tensor_users(tensor) <= users)
 
     def all_reduce(self, about: str, tensor: Tensor) -> None:
