@@ -71,7 +71,11 @@ class ThreadMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the compiler is off while recording, and the wrapper is slow
+        return False  # the wrapper is slow, and `never_compile` does its job
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or `torch.compile` would run nothing compiled under it
 
     def __enter__(self) -> Self:
         _push_mode(self)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -60,6 +61,26 @@ class Patches:
 
         eval_frame._stance = stance
         self._undo.append(undo)
+
+
+class SharedPatches:
+    """Patches that are installed for as long as any thread needs them."""
+
+    def __init__(self, install: Callable[[Patches], None]) -> None:
+        self._install, self._patches = install, Patches()
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._install(self._patches)
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._patches.uninstall()
 
 
 def _set_generator_methods(methods: dict[str, Any]) -> None:

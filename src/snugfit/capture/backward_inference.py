@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from snugfit._torch.autograd import expected_gradients, module_of_function, packed_by, sequence_of
+from snugfit._torch.inductor import is_compiled_node
 from snugfit.capture.backward_pass import BackwardPass
 from snugfit.capture.derivatives import Derivative, Elsewhere, Flow, Leaf, Port, Seed, Target
 from snugfit.capture.formulas import Formulas, Node, Question, Wanted
@@ -77,6 +78,7 @@ class BackwardInference(BackwardPass[Fresh]):
         self._site = node.site = origins.sites.get(node.sequence, self._site)
         is_callable = not (isinstance(real, BackwardCFunction) or node.sequence in origins.foreign)
         node.runs_python = not is_callable and (node.sequence in origins.foreign or _is_users(real))
+        node.is_compiled = is_compiled_node(real)
         ops = origins.ops.get(node.sequence) if is_callable else None
         question = Question(node.name, (*arrived.items(),), tuple([edge[2] for edge in edges]))
         saves = list(map(self._unwrap, packed_by(real)))

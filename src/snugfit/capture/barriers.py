@@ -3,7 +3,6 @@
 The patches are installed while any thread records, and affect only the threads that do.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
@@ -17,9 +16,9 @@ from torch import Tensor
 from snugfit._torch import autograd, profiling
 from snugfit._torch.dispatch import layer_functions
 from snugfit._torch.modes import is_recording, thread
-from snugfit._torch.patches import Patches
+from snugfit._torch.patches import Patches, SharedPatches
 from snugfit._torch.tensors import has_storage, storage_of
-from snugfit.capture import aliases, cudnn_rnn
+from snugfit.capture import aliases, compiler_patches, cudnn_rnn
 
 
 class Use(Enum):
@@ -58,11 +57,6 @@ class Listener(Protocol):
     def track(self, tensor: Tensor) -> None: ...
 
 
-_lock = threading.Lock()
-_patches = Patches()
-_users = 0
-
-
 def read(tensor: Tensor, use: Use = Use.READ) -> None:
     """Flushes what a tensor depends on. Call this before reading its memory without an op."""
     for listener in thread.recorders:
@@ -80,39 +74,33 @@ def read_elsewhere(tensor: Tensor, reader: Listener) -> None:
 def guarded(listener: Listener) -> Iterator[None]:
     """Patches torch to notify `listener`. A `TorchFunctionMode` would need no patches, but it makes
     torch's own layers leave their fused paths, and so changes results."""
-    global _users
-    with _lock:
-        _users += 1
-        if _users == 1:
-            _install()
-    thread.recorders += (listener,)
-    try:
-        yield
-    finally:
-        thread.recorders = thread.recorders[:-1]
-        with _lock:
-            _users -= 1
-            if not _users:
-                _patches.uninstall()
+    with _PATCHES, compiler_patches.PATCHES:
+        thread.recorders += (listener,)
+        try:
+            yield
+        finally:
+            thread.recorders = thread.recorders[:-1]
 
 
-def _install() -> None:
+def _install(patches: Patches) -> None:
     for name, use in READERS.items():
         if hasattr(Tensor, name):
-            _patches.replace(Tensor, name, _guarded_reader(getattr(Tensor, name), use))
+            patches.replace(Tensor, name, _guarded_reader(getattr(Tensor, name), use))
     for module in torch, torch.utils.dlpack:
-        _patches.replace(module, "to_dlpack", _guarded_reader(module.to_dlpack, Use.ALIAS))
+        patches.replace(module, "to_dlpack", _guarded_reader(module.to_dlpack, Use.ALIAS))
     for owner, name in _READ_INTEGERS:
-        _patches.replace(owner, name, _reading_integers(getattr(owner, name)))
-    _patches.replace(Tensor, "as_subclass", _tracked(Tensor.as_subclass))
+        patches.replace(owner, name, _reading_integers(getattr(owner, name)))
+    patches.replace(Tensor, "as_subclass", _tracked(Tensor.as_subclass))
     for owner, name, wrapper in cudnn_rnn.replacements():
-        _patches.replace(owner, name, wrapper)
+        patches.replace(owner, name, wrapper)
     methods = {name: vars(torch.Generator).get(name) for name in _GENERATOR_METHODS}
-    _patches.replace_generator_methods({k: _guarded_state(it) for k, it in methods.items() if it})
+    patches.replace_generator_methods({k: _guarded_state(it) for k, it in methods.items() if it})
     graph, name = torch.autograd.graph, "disable_saved_tensors_hooks"
-    _patches.replace(graph, name, _without_our_hooks(getattr(graph, name)))
-    _patches.disable_compiler(is_recording)
-    _patches.report_dispatch_mode(is_recording)
+    patches.replace(graph, name, _without_our_hooks(getattr(graph, name)))
+    patches.report_dispatch_mode(is_recording)
+
+
+_PATCHES = SharedPatches(_install)
 
 
 @lru_cache(_WRAPPERS)

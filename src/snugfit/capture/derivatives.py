@@ -61,6 +61,7 @@ class Derivative:
     exposed: dict[int, Seed] = field(default_factory=dict)  # ports that the user can send to
     backward_capture: Any = None  # if its pass has to be recorded
     runs_python: bool = False  # of the user's: a custom function's, or a saved-tensor hook
+    is_compiled: bool = False  # it is many kernels, which read its saves in turn
     spent: bool = False  # no later backward pass is expected to run it
 
     def saved(self) -> list[Saved]:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from snugfit._torch.dispatch import Autocast, OpOverload, overload_name, schema_of
+from snugfit.capture import launches
 
 Estimate = Callable[[Any], int]  # of the arguments by name, with a `Layout` for each tensor
 
@@ -34,6 +35,7 @@ def _in_float32(copies: int) -> Estimate:
 
 _PRODUCT = LibraryOp(_unpacked, lambda a: 2 * a.A.numel * a.shapeB[0], multiplies=True)
 _OPS = {
+    launches.NAME: LibraryOp(launches.workspace),
     "bitsandbytes::gemm_4bit": _PRODUCT,
     "bitsandbytes::dequantize_4bit": LibraryOp(),
     "bitsandbytes::dequantize_blockwise": LibraryOp(),

@@ -191,6 +191,7 @@ def _predicted(
     costly = mapped(lambda scalar: scalar.kind is bool and scalar.value, _Scalar, call)
     if known := library_op(op):
         named, costly = by_name(op, args), tuple(read)  # an optimizer's op is told its step
+        costly = args if name == "launch" else costly
         flops, workspace = known.flops(named), known.workspace(named)
         family = "product" if flops else family
     else:

@@ -210,6 +210,8 @@ class Builder:
             slots = [saved.slot for saved in node.saved() if saved.slot]
             claimed.update(slots)
             saved = [number for slot in slots if (number := self.read(slot)) is not None]
+            if node.is_compiled:
+                saved = self.add_kernels_of_region(node, saved)
             reads = [b for b in dict.fromkeys(touched.reads + saved) if b not in touched.writes]
             formula = node.formula
             seconds, workspace = self.cost(formula.key, formula.workspace)
@@ -233,6 +235,21 @@ class Builder:
             reads = [buffer for buffer in seeds if buffer in present]
             self.ops.append(Op("the next loss", tuple(reads), (), Phase.BACKWARD, seconds=0.0))
         return claimed
+
+    def add_kernels_of_region(self, node: Derivative, saved: list[int]) -> list[int]:
+        """Adds an estimate of a compiled backward pass: one op for each saved activation, newest
+        first, with twice the forward work in all. Returns the saves that are left."""
+        moving = {b for b in saved if self.buffers[b].kind is Kind.ACTIVATION}
+        forward = [it.prediction for it in self.program.kernels if it.sequence == node.sequence]
+        flops = 2 * sum(it.flops for it in forward) // max(1, len(moving))
+        traffic = 2 * sum(it.traffic for it in forward) // max(1, len(moving))
+        for buffer in sorted(moving, reverse=True):
+            costs = 2 * self.buffers[buffer].nbytes, flops, traffic
+            op = Op(
+                node.name, (buffer,), (), Phase.BACKWARD, *costs, site=node.site, family="product"
+            )
+            self.ops.append(op)
+        return [buffer for buffer in saved if buffer not in moving]
 
     def drop_outputs(self) -> None:
         """After the loss, large outputs are no longer counted. Those that are saved stay."""

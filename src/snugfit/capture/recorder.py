@@ -22,7 +22,7 @@ from snugfit._torch.dispatch import (
     no_autocast,
     no_torch_function,
 )
-from snugfit._torch.modes import ThreadMode
+from snugfit._torch.modes import ThreadMode, without_modes
 from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import (
     base_of,
@@ -33,7 +33,7 @@ from snugfit._torch.tensors import (
     tensor_users,
 )
 from snugfit.backends import backend_for
-from snugfit.capture import aliases, barriers, interrupts, lists
+from snugfit.capture import aliases, barriers, compiled_regions, experts, interrupts, lists
 from snugfit.capture.backward_inference import Origins
 from snugfit.capture.barriers import Use
 from snugfit.capture.kernel import Change, Kernel
@@ -111,6 +111,8 @@ class Recorder(ThreadMode):
         self._warm, self._log, self.began_warm = warm, log, bool(warm)
         self._tape, self._sites, self._run_to, self._pack = tape, sites, flush, pack
         self._busy, self._backward, self._speculator = False, backward, speculator
+        self.is_dry = not tape.guards.space
+        self._has_flushed = False
         self._is_live = False  # the user's code runs between its ops
         self._made: set[int] = set()  # real storages that its ops made: no earlier array has them
         self._search = cache(aliases.reachable)
@@ -158,6 +160,7 @@ class Recorder(ThreadMode):
 
     def _flush(self, sync_point: SyncPoint) -> None:
         self._obstruct(f"it needs data in the middle of the call, for {sync_point.name}")
+        self._has_flushed = True
         if not self._is_live:
             return self._run_to(sync_point)
         self._tape.guards.before_running(thoroughly=False)
@@ -204,6 +207,23 @@ class Recorder(ThreadMode):
             with self._working(), settings.bare():
                 if any(map(moves_generator, waiting)):
                     self._flush(SyncPoint("a use of the random state", self._sites.here()))
+
+    def run_compiled(self, region: Any, inputs: list[Any], whole: Callable[..., Any]) -> Any:
+        """Records the kernels of a compiled region, or else runs it `whole`, on real tensors."""
+        if self._busy:
+            return whole(region, inputs)
+        if self._warm and self._warm.is_following:
+            self._warm.deoptimize("it calls a compiled region")
+        self._obstruct("it calls a compiled region")
+        if call := compiled_regions.recordable(region):
+            if not self._backward:
+                self._tape.note_split_region()
+            return call(inputs)
+        for tensor in tensors_in(inputs):
+            barriers.read(tensor, Use.ADDRESS)
+        with self._working(), without_modes():
+            self._settle("a compiled region", [], always=True)  # it may draw random numbers
+            return whole(region, inputs)
 
     def track(self, tensor: Tensor) -> None:
         with no_torch_function():
@@ -264,6 +284,9 @@ class Recorder(ThreadMode):
         if self._tape.is_paging and lists.is_elementwise(operator.name, args):
             self._obstruct("it has an op on a list of paged tensors")
             return lists.one_by_one(partial(self._dispatch, op, operator), args, kwargs)
+        if self._tape.is_paging and (fewer := self._with_used_experts(op, operator, args)):
+            args, tensors = fewer, tensors_among(fewer, kwargs)
+            self._note_op(None)
         prediction = self._tape.predictor.predict(op, args, kwargs)
         self._note_op(prediction)
         targets = written(operator, args, kwargs)
@@ -287,6 +310,21 @@ class Recorder(ThreadMode):
         if targets or operator.ignores_data:
             return self._run_opaque(op, operator, args, kwargs, sources)
         return self._run_on_data(op, operator, args, kwargs, tensors)
+
+    def _with_used_experts(self, op: OpOverload, operator: Operator, args: Args) -> Args | None:
+        def numbers(indices: Tensor) -> list[int]:
+            self._obstruct("it chooses experts by its data")
+            self._settle(operator.name, [indices])
+            return indices.flatten().tolist()
+
+        if operator.writes or operator.ignores_data:
+            return None
+        fewer = experts.compacted(self._tape, op, args, numbers)
+        if fewer is args and self._has_flushed:  # or else a plan can read the whole stack ahead
+            fewer = experts.with_single_matrices(self._tape, args)
+        if fewer is not args and self._speculator:
+            self._speculator.squash("it chooses experts by its data")
+        return None if fewer is args else fewer
 
     def _may_try_out(self, op: OpOverload) -> bool:
         """Whether kernels really run, and this one is neither known nor perhaps too large."""

@@ -70,6 +70,13 @@ def write_lazily(tape: Tape, tensor: Tensor, array: Any) -> Tensor:
         return _record(tape, Writer(array), WRITE, (ref,), receipt, False)
 
 
+def record_transfer(tape: Tape, read: Callable[[], Tensor], name: str, layout: Layout) -> Tensor:
+    """Returns a placeholder for what `read` loads, which needs no memory besides."""
+    result = _record(tape, read, name, (), layout, replayable=True)
+    tape.kernels[-1].prediction.workspace = 0
+    return result
+
+
 def _record(
     tape: Tape, op: Any, name: str, refs: tuple[Ref, ...], layout: Layout, replayable: bool
 ) -> Tensor:

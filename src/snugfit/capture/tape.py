@@ -40,6 +40,8 @@ from snugfit.graph import Kind, Site
 from snugfit.units import MiB
 
 SMALL = MiB  # a storage that is cheaper to copy or compute than to plan for
+# Loads ranges of a copy in a slower tier, by their starts and their common size.
+PartReader = Callable[[Any, list[int], int], UntypedStorage]
 
 
 class SyncPoint(NamedTuple):
@@ -69,9 +71,12 @@ class Tape:
         self.slots: dict[int, Slot] = {}
         self.kernels: list[Kernel] = []
         self.waits: list[float] = []  # the seconds that compute stood still for a region source
+        self._split_regions = 0  # of `torch.compile`, recorded kernel by kernel in this step
         self.saves = 0  # how many `Saved` are alive
         self.saved_externals: weakref.WeakSet[Saved] = weakref.WeakSet()
         self.is_paging = False
+        self.read_parts: PartReader | None = None
+        self._has_read_parts = False
         self.collectors: set[int] = set()  # externals that a backward pass has only written to
         self.undo_log = UndoLog()
         self._derivatives: list[weakref.ref[Derivative]] = []
@@ -102,8 +107,25 @@ class Tape:
         """Takes others that do the same: lowered ones, or the same in another order."""
         self.kernels = list(kernels)
 
+    def read_parts_with(self, reader: PartReader) -> None:
+        self.read_parts = reader
+
+    def note_partial_read(self) -> None:
+        self._has_read_parts = True
+
+    def take_partial_read(self) -> bool:
+        found, self._has_read_parts = self._has_read_parts, False
+        return found
+
     def set_paging(self, is_on: bool) -> None:
         self.is_paging = is_on
+
+    def note_split_region(self) -> None:
+        self._split_regions += 1
+
+    def take_split_regions(self) -> int:
+        count, self._split_regions = self._split_regions, 0
+        return count
 
     def count_saves(self, change: int) -> int:
         self.saves += change

@@ -15,7 +15,7 @@ from snugfit import system
 from snugfit._torch import settings
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
 from snugfit._torch.patches import temporarily
-from snugfit.capture import interrupts
+from snugfit.capture import experts, interrupts
 from snugfit.capture.dataflow import AT_ONCE, TiledProgram
 from snugfit.capture.program import ExtraMemory, PlanRequest, Program
 from snugfit.capture.tape import SyncPoint, Tape
@@ -172,6 +172,7 @@ class Driver:
         self.costs.end_step()
         self.planning.end_step()
         self.progress.stop()
+        self.tracker.stats.count(split=self.tape.take_split_regions())
         waited = sum(self.tape.waits)
         self.tape.waits.clear()
         return self.tracker.end_step(waited)
@@ -233,6 +234,10 @@ class Driver:
         """Pages fill whatever room a plan leaves, and something new may need it."""
         self.count_persistent()
         if self.tape.is_paging:
+            if not self.executor and self.tape.take_partial_read():
+                # They would take the place of weights that every token needs.
+                written = self.page_store.evict(pages=experts.read_in_parts(self.tape))
+                self.tracker.stats.count(offloaded=written)
             needed = (
                 self.in_memory() + self.tape.lingering() + self.persistent.state_to_come + nbytes
             )

@@ -24,6 +24,7 @@ class StepStats:
     bytes_offloaded: int = 0
     ops_recomputed: int = 0
     tiles: int = 1
+    split_regions: int = 0
     input_seconds: float = 0.0
     counted_on_dropping: bool = False  # of its large outputs, by the user
     exactness: Exactness = "bitwise"
@@ -32,7 +33,10 @@ class StepStats:
         """Notes that some of the step's results match plain PyTorch's no better than this."""
         self.exactness = least_exact(self.exactness, level)
 
-    def count(self, offloaded: int = 0, recomputed: int = 0, tiles: int = 1) -> None:
+    def count(
+        self, offloaded: int = 0, recomputed: int = 0, tiles: int = 1, split: int = 0
+    ) -> None:
+        self.split_regions += split
         self.bytes_offloaded += offloaded
         self.ops_recomputed += recomputed
         self.tiles = max(self.tiles, tiles)
@@ -60,6 +64,7 @@ class StepStats:
             bytes_offloaded=self.bytes_offloaded,
             ops_recomputed=self.ops_recomputed,
             tiles=self.tiles,
+            split_regions=self.split_regions,
             input_seconds=self.input_seconds,
             exactness=self.exactness,
         )
@@ -78,7 +83,7 @@ def combined(earlier: Report | None, later: Report) -> Report:
     if not earlier:
         return later
     greater = "budget", "plain_peak", "planned_peak", "measured_peak", "tiles"
-    summed = "bytes_offloaded", "ops_recomputed", "input_seconds"
+    summed = "bytes_offloaded", "ops_recomputed", "split_regions", "input_seconds"
     return Report(
         **{name: max(getattr(earlier, name), getattr(later, name)) for name in greater},
         **{name: getattr(earlier, name) + getattr(later, name) for name in summed},

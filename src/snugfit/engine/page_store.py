@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from snugfit.runtime.edges import axis_order
 from snugfit.runtime.extents import BLOCK, Copy, whole_blocks
 from snugfit.runtime.files import FILES
 from snugfit.runtime.machine import Machine
-from snugfit.runtime.transfers import as_bytes
+from snugfit.runtime.transfers import allocate, as_bytes
 
 
 class Place(NamedTuple):
@@ -33,6 +34,7 @@ class Place(NamedTuple):
 class PageStore:
     def __init__(self, tape: Tape, machine: Machine) -> None:
         self._tape, self._machine = tape, machine
+        tape.read_parts_with(partial(_read_parts, machine))
 
     def evict(self, nbytes: float = inf, pages: Iterable[Value] | None = None) -> int:
         """Evicts `nbytes` of pages, as far as the tiers have room. Returns the bytes written."""
@@ -146,6 +148,14 @@ class PageStore:
             if page.blocks is not None:
                 with settings.bare():
                     page.copy, page.blocks = page.blocks.as_copy(_order(page.layout)), None
+
+
+def _read_parts(machine: Machine, copy: Copy, starts: list[int], size: int) -> UntypedStorage:
+    pieces = [it for at, start in enumerate(starts) for it in copy.run(start, size, at * size)]
+    storage = allocate(len(starts) * size, machine.device)
+    parts = Copy(copy.tier, pieces, origin=copy.origin)
+    machine.backings[copy.tier].load([(storage, parts)]).wait()
+    return storage
 
 
 def places_of_pages(tape: Tape) -> list[Place]:

@@ -16,7 +16,7 @@ from snugfit.cost import Device
 from snugfit.engine.options import Options
 from snugfit.errors import BudgetWarning
 from snugfit.graph import Graph, Kind, Phase
-from snugfit.graph.lifetimes import plain_peak
+from snugfit.graph.lifetimes import peak_without_evictions
 from snugfit.planner import Plan, carried_over, faster, least_plan, plan_within
 from snugfit.runtime.machine import Machine
 from snugfit.runtime.ranks import ranks_on_this_machine
@@ -169,7 +169,7 @@ class Planning:
             if plan := next(filter(None, kept), None) or within(int(capacity * _ROOM_TO_GROW)):
                 return plan
         filled = max((old.planned_peak for old in alike), default=capacity)
-        if filled < capacity < plain_peak(graph) and (modest := within(filled)):
+        if filled < capacity < peak_without_evictions(graph) and (modest := within(filled)):
             return modest
         return within(capacity)
 

@@ -3,7 +3,6 @@
 They are installed while any thread is in a block, and affect only the threads that are.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -11,53 +10,48 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from snugfit._torch import entry_points
+from snugfit._torch import compiler, entry_points
 from snugfit._torch.modules import APPLY, CALL
-from snugfit._torch.patches import Patches
+from snugfit._torch.patches import Patches, SharedPatches, temporarily
+from snugfit.capture import compiler_patches
 from snugfit.fitting import active
 from snugfit.fitting.active import thread
 
 Function = Callable[..., Any]
 
-_lock = threading.Lock()
-_patches = Patches()
-_users = 0
-
 
 @contextmanager
 def installed() -> Iterator[None]:
-    global _users
-    with _lock:
-        _users += 1
-        if _users == 1:
-            _install()
-    try:
+    with (
+        _PATCHES,
+        compiler_patches.PATCHES,
+        temporarily(compiler_patches.thread, "as_tensor_code", _recorded),
+        temporarily(compiler_patches.thread, "outside", lambda: active.in_block(None)),
+    ):
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _patches.uninstall()
 
 
-def _install() -> None:
+def _install(patches: Patches) -> None:
     def wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> None:
         plain = getattr(owner, name)
-        _patches.replace(owner, name, wraps(plain)(wrapper(plain)))
+        patches.replace(owner, name, wraps(plain)(wrapper(plain)))
 
     wrap(nn.Module, CALL, _calling)
     wrap(nn.Module, APPLY, _moving)
     wrap(*entry_points.NEXT_BATCH, active.outside())
     for owner, name in *entry_points.TRANSFORMS, entry_points.SCRIPT_FUNCTION:
         wrap(owner, name, _recorded)
-    _patches.replace(nn.Parameter, "__new__", staticmethod(_joining(nn.Parameter.__new__)))
-    _patches.disable_compiler(lambda: thread.block is not None)
+    patches.replace(nn.Parameter, "__new__", staticmethod(_joining(nn.Parameter.__new__)))
+
+
+_PATCHES = SharedPatches(_install)
 
 
 def _calling(plain: Function) -> Function:
+    @compiler.passes_through
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if block := thread.block:
-            return block.call(module, plain.__get__(module), args, kwargs)
+        if not compiler.is_tracing() and (block := thread.block):
+            return compiler.around(block.call, module, plain.__get__(module), args, kwargs)
         return plain(module, *args, **kwargs)
 
     return call

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from snugfit._torch import settings
+from snugfit._torch.compiler import never_compile
 from snugfit._torch.modes import is_recording
 from snugfit._torch.tensors import storage_key
 from snugfit.capture import barriers, interrupts
@@ -39,6 +40,8 @@ from snugfit.paging.offload_policy import OffloadPolicy
 from snugfit.paging.pager import Pager
 from snugfit.paging.updates import Updates
 
+_CALLED_BY_TORCH = "_torch", "capture", "distributed", "engine", "fitting", "paging"
+
 
 class Session:
     def __init__(
@@ -51,6 +54,7 @@ class Session:
     ) -> None:
         """If it `covers_all`, no node of a backward pass is outside the budget."""
         self.device = device
+        never_compile(*(f"snugfit.{package}" for package in _CALLED_BY_TORCH))
         machine = options.open_machine(device)
         weakref.finalize(self, machine.close, joins=False).atexit = False
         footprint = self.footprint = Footprint(roots, optimizers, device, "tile" in options.methods)

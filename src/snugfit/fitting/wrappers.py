@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
+from snugfit._torch import compiler
 from snugfit._torch.modules import APPLY, CALL, CALL_OVERRIDE
 from snugfit.fitting import active
 from snugfit.fitting.active import Args, Function, Kwargs
@@ -123,9 +123,9 @@ class Forward(_Wrapper):
         """The code of the wrapped `forward`, which `torch.export` reads."""
         return self._inner.__code__
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @compiler.ends_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.owner.call(self._module, self._inner, args, kwargs)
+        return compiler.around(self.owner.call, self._module, self._inner, args, kwargs)
 
 
 class Method(_Wrapper):
@@ -137,9 +137,13 @@ class Method(_Wrapper):
             raise AttributeError(name)
         return getattr(self._inner, name)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @compiler.ends_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.owner.call_method(self._inner, args, kwargs)
+        return compiler.around(_call_method, self.owner, self._inner, args, kwargs)
+
+
+def _call_method(owner: Owner, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return owner.call_method(function, args, kwargs)
 
 
 class Apply(_Wrapper):
@@ -180,12 +184,13 @@ class PartCall:
     def __bool__(self) -> bool:
         return False  # peft takes a module to be compiled if this attribute is true
 
+    @compiler.passes_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(part := self._part(), CALL)
-        if torch.compiler.is_compiling() or not (owner := self._owner()) or owner.is_calling:
+        if compiler.is_tracing() or not (owner := self._owner()) or owner.is_calling:
             return function(*args, **kwargs)
         assert part is not None
-        return owner.call_part(part, function, args, kwargs)
+        return compiler.around(owner.call_part, part, function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

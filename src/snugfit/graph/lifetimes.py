@@ -71,3 +71,13 @@ def streamed_peaks(graph: Graph) -> dict[str, int]:
         bare = graph._replace(buffers=sizes, ops=tuple(o._replace(workspace=0) for o in graph.ops))
         peaks[tier] = max(plain_peak(bare), sum(sizes[b].nbytes for b in graph.resident))
     return peaks
+
+
+def peak_without_evictions(graph: Graph) -> int:
+    """Returns the peak if nothing leaves memory, and only the pages that ops read are loaded."""
+    read = {buffer for op in graph.pending for buffer in graph.ops[op].reads}
+    away = {buffer for buffer, _ in graph.stored} - read - {*graph.resident}
+    buffers = list(graph.buffers)
+    for at in (at for at in away if buffers[at].kind is Kind.PAGED):
+        buffers[at] = buffers[at]._replace(nbytes=0)
+    return plain_peak(graph._replace(buffers=tuple(buffers)))

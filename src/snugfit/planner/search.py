@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from snugfit.cost import Device, simulate
 from snugfit.graph import Graph
-from snugfit.graph.lifetimes import least_peak, live_bytes, plain_peak
+from snugfit.graph.lifetimes import least_peak, live_bytes, peak_without_evictions
 from snugfit.graph.occupancy import MEMORY, levels, live_ranges
 from snugfit.planner.checker import PlanError, check
 from snugfit.planner.eviction import Policy
@@ -32,7 +32,7 @@ def plan_within(
 
     `effort` is roughly the seconds to spend on a better plan once there is one.
     """
-    if plain_peak(graph) <= budget:
+    if peak_without_evictions(graph) <= budget:
         nothing = Policy(offload=False, recompute=False)
         found = attempt(Problem(graph, list(graph.pending), device), budget, nothing)
         if found and found[1].planned_peak <= budget:  # it also counts what is dead at its start

@@ -17,6 +17,7 @@ class Report:
     bytes_offloaded: int  # written to slower tiers
     ops_recomputed: int
     tiles: int = 1  # the most in any loop; 1 if every op ran whole
+    split_regions: int = 0  # calls of compiled regions that ran kernel by kernel, under a plan
     input_seconds: float = 0.0  # for which compute waited for region sources
     exactness: Exactness = "bitwise"  # of the results, against plain PyTorch's
 
@@ -31,6 +32,8 @@ class Report:
             "tiles": str(self.tiles),
             "exactness": self.exactness,
         }
+        if self.split_regions:
+            rows["compiled regions split"] = str(self.split_regions)
         if self.input_seconds:
             rows["waited for input"] = f"{self.input_seconds:.2f} s"
         return "\n".join(f"{name:<22}{value:>12}" for name, value in rows.items())
