@@ -1,6 +1,6 @@
 """On a GPU: snugfit beside plain PyTorch and checkpointing, and `snugfit.plan` beside both.
 
-Usage: python -m benchmarks.gpu (resnet50 | gpt2 | adamw) [--quick]
+Usage: python -m benchmarks.gpu (resnet50 | gpt2 | adamw | compiled | triton | qlora) [--quick]
 
 It fails if a step goes over its budget or its results are not plain PyTorch's, or if the plain peak
 is predicted far off. Times have no target. Nor has a fitted peak below its budget, since `fit` may
@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class Case(NamedTuple):
     divisors: tuple[int, ...] = (2, 4, 8)  # of the plain peak
     has_adamw: bool = False
     steps: int = 6  # a plan is tuned in the first four
+    needs: str | None = None  # a package with kernels of its own, which the stub cannot run
 
 
 class Figures(NamedTuple):
@@ -58,7 +60,52 @@ def wide_gpt2(depth: int) -> Job:
     return Job(GPT2(depth, width=1536), (torch.randint(50257, (2, 1024)).cuda(),))
 
 
+def compiled_gpt2() -> Job:
+    job = on_card(gpt2, 8)
+    for block in job.model.blocks:
+        block.forward = torch.compile(block.forward)
+    return job
+
+
+def gpt2_with_triton() -> Job:
+    from benchmarks.triton_silu import SiLU
+
+    job = on_card(gpt2, 8)
+    for block in job.model.blocks:
+        block.mlp[2] = SiLU()
+    return job
+
+
+class Adapted(torch.nn.Module):
+    """A frozen layer in 4 bits, beside a trained one of low rank."""
+
+    def __init__(self, layer: torch.nn.Linear, rank: int = 16) -> None:
+        from bitsandbytes.nn import Linear4bit
+
+        super().__init__()
+        self.base = Linear4bit(layer.in_features, layer.out_features, quant_type="nf4")
+        self.base.load_state_dict(layer.state_dict())
+        self.base.requires_grad_(False)
+        self.down = torch.nn.Linear(layer.in_features, rank, bias=False)
+        self.up = torch.nn.Linear(rank, layer.out_features, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
+def gpt2_with_qlora() -> Job:
+    model, (tokens,) = gpt2(8)
+    for parent in list(model.requires_grad_(False).modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, torch.nn.Linear):
+                setattr(parent, name, Adapted(layer))
+    return Job(model.cuda(), (tokens.cuda(),))
+
+
 CASES = {
+    "compiled": Case(compiled_gpt2, divisors=(), needs="triton"),
+    "triton": Case(gpt2_with_triton, divisors=(), needs="triton"),
+    "qlora": Case(gpt2_with_qlora, divisors=(), needs="bitsandbytes"),
     "resnet50": Case(partial(on_card, resnet50, 1)),
     "gpt2": Case(partial(on_card, gpt2, 8)),
     "adamw": Case(partial(wide_gpt2, 16), divisors=(4,), has_adamw=True),
@@ -95,7 +142,8 @@ def train(job: Job, optimizer: Any, steps: int) -> Figures:
         seconds.append(time.perf_counter() - began)
     reserved = max(torch.cuda.max_memory_reserved(), STUB.peak_bytes() if STUB else 0)
     allocated = torch.cuda.max_memory_allocated()
-    norm = math.hypot(*(weight.grad.norm().item() for weight in job.model.parameters()))
+    trained = (weight for weight in job.model.parameters() if weight.requires_grad)
+    norm = math.hypot(*(weight.grad.norm().item() for weight in trained))
     return Figures(reserved, allocated, min(seconds), (loss.item(), norm))
 
 
@@ -111,7 +159,8 @@ def fitted(case: Case, budget: int) -> tuple[Figures, Any, Any]:
     """Also gives its report, and what `snugfit.plan` said beforehand."""
     job, optimizer = start(case)
     options = {"device": "cuda", "optimizer": optimizer, **TIERS}
-    analysis = snugfit.plan(job.model, job.inputs, budget=budget, **options)
+    predict = partial(snugfit.plan, job.model, job.inputs, budget=budget, **options)
+    analysis = None if case.needs else predict()  # it does not see into such kernels
     snugfit.fit(job.model, budget, **options)
     return train(job, optimizer, case.steps), snugfit.report(job.model), analysis
 
@@ -144,6 +193,8 @@ def check_budget(case: Case, way: str, budget: int, plain: Figures, is_first: bo
         show("  difference", "{:.1e} in the loss, {:.1e} in the gradient's norm".format(*errors))
         tolerance = TILED_TOLERANCE if report.tiles > 1 else WHOLE_TOLERANCE
         misses += [f"{way} gave other results"] * (not all(e <= tolerance for e in errors))
+    if not analysis:
+        return misses
     show_prediction(way, analysis.planned_peak, analysis.step_seconds, figures)
     if is_first:
         show_prediction("plain", analysis.plain_peak, analysis.plain_step_seconds, plain)
@@ -158,6 +209,10 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="fewer layers and steps")
     asked = parser.parse_args()
     case = (CASES | QUICK if asked.quick else CASES)[asked.job]
+    if case.needs and (STUB or not find_spec(case.needs)):
+        why = "the stub cannot run its kernels" if STUB else f"{case.needs} is not installed"
+        print(f"{asked.job} is skipped: {why}")
+        return
     print(f"{asked.job} on {torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
     plain = unfitted(case, checkpoints=False)
     show("plain", beside(plain, plain))

@@ -42,6 +42,7 @@ def stages(on_stub: bool, quick: bool) -> list[Stage]:
     tests = [QUICK_TESTS] if quick else [f"tests/gpu/{name}" for name in in_order]
     pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", "--require-gpu"]
     jobs = {"gpt2": 15, "adamw": 15} if quick else {"resnet50": 60, "gpt2": 60, "adamw": 35}
+    jobs |= {} if quick else {"compiled": 45, "triton": 20, "qlora": 20}
     measure = [*python("--dry", "--blas-mib", "32"), "-m", "benchmarks.gpu", *["--quick"] * quick]
     # These get what time is left. A failure ends them, so that the time limit cannot hide it.
     slow = Stage("slow tests", [*python(), *pytest, *tests, "-xm", "slow"], 0, must_finish=False)

@@ -1,6 +1,6 @@
 """Fine-tuning of language models, beside the same job without snugfit.
 
-Usage: python -m benchmarks.language [qlora | sft ...] [--scale 0.05]
+Usage: python -m benchmarks.language [qlora | sft | compiled | experts ...] [--scale 0.05]
 
 `qlora` needs 10 GB of free disk. `sft` downloads HuggingFaceTB/SmolLM2-135M-Instruct.
 """
@@ -17,7 +17,9 @@ import peft
 import torch
 import transformers
 
+import snugfit
 from benchmarks.measuring import MiB, isolated
+from benchmarks.models import GPT2, Job
 from benchmarks.paging import (
     LIBRARY_ALLOWANCE,
     Meter,
@@ -49,6 +51,10 @@ def compare(name: str, job: Any, *args: Any, budget_for: Any) -> None:
         f"{found.seconds / plain.seconds:.2f}x, relative error {error:.1e}",
         flush=True,
     )
+
+
+def half_of(mib: float) -> int:
+    return int((mib / 2 - 2 * LIBRARY_ALLOWANCE) * MiB)
 
 
 def qlora_job(budget: int | None, folder: Path) -> Result:
@@ -130,11 +136,96 @@ def sft_job(budget: int | None, length: int) -> Result:
 
 def sft(scale: float) -> None:
     """TRL's `SFTTrainer` on 4,096 tokens, with its defaults: checkpointing and a chunked loss."""
-    half = lambda mib: int((mib / 2 - 2 * LIBRARY_ALLOWANCE) * MiB)  # noqa: E731
-    compare("sft", sft_job, round(4096 * scale), budget_for=half)
+    compare("sft", sft_job, round(4096 * scale), budget_for=half_of)
 
 
-JOBS = {"qlora": qlora, "sft": sft}
+def compiled_gpt2(length: int, depth: int) -> Job:
+    torch.manual_seed(0)
+    job = Job(GPT2(depth), (torch.randint(50257, (2, length)),))
+    for block in job.model.blocks:
+        block.compile()
+    return job
+
+
+def compiled_job(budget: int | None, length: int, memory_budget: float = 1.0) -> Result:
+    """The compiler's own memory is left out: it has done its work before the count begins."""
+    torch._functorch.config.activation_memory_budget = memory_budget
+
+    compiled_gpt2(length, depth=2).step()
+    meter, job, seconds = Meter(), compiled_gpt2(length, depth=12), []
+    if budget:
+        snugfit.fit(job.model, budget)
+    for _ in range(4):
+        began = time.perf_counter()
+        job.step()
+        seconds.append(time.perf_counter() - began)
+    mib, gradients = meter.mib, (it.grad.flatten()[::97] for it in job.model.parameters())
+    return Result(mib, min(seconds), torch.cat([*gradients]).numpy())
+
+
+def compiled(scale: float) -> None:
+    """GPT-2 with compiled blocks, on 2 x 1,024 tokens, beside the compiler's own recomputation."""
+    length = round(1024 * scale)
+    compare("compiled", compiled_job, length, budget_for=half_of)
+    rival = isolated(compiled_job, None, length, 0.1)
+    found = isolated(compiled_job, int((rival.mib - LIBRARY_ALLOWANCE) * MiB), length)
+    print(
+        f"compiled: {rival.mib:.0f} MiB, {rival.seconds:.1f} s with activation_memory_budget=0.1; "
+        f"snugfit {found.mib:.0f} MiB, {found.seconds:.1f} s, {found.seconds / rival.seconds:.2f}x",
+        flush=True,
+    )
+
+
+def bytes_read() -> int:
+    """Counts what the process has asked of any file, whether it was cached or not."""
+    return int(Path("/proc/self/io").read_text().split("rchar:")[1].split()[0])
+
+
+def experts_job(budget: int | None, folder: Path) -> tuple[Result, float]:
+    """Also returns the bytes read for each token after the first."""
+    meter, marks = Meter(), []
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = from_pretrained(folder, budget) if budget else load(folder)
+
+    def mark(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        marks.append((time.perf_counter(), bytes_read()))
+        return scores
+
+    prompt = random_tokens(1, 8, model.config.vocab_size)
+    tokens = model.generate(prompt, max_new_tokens=17, do_sample=False, logits_processor=[mark])
+    seconds, nbytes = np.subtract(marks[-1], marks[0]) / (len(marks) - 1)
+    return Result(meter.mib, seconds, tokens.numpy()), nbytes
+
+
+def experts(scale: float) -> None:
+    """A Mixtral of 16 experts, two to a token, generates in a quarter of its weights."""
+    config = transformers.MixtralConfig(
+        vocab_size=8000,
+        hidden_size=1024,
+        intermediate_size=max(1, round(16 * scale)) * 128,
+        num_hidden_layers=12,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        num_local_experts=16,
+        eos_token_id=None,
+    )
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        (model := transformers.MixtralForCausalLM(config)).save_pretrained(name)
+        total = sum(it.nbytes for it in model.parameters())
+        active = total - sum(it.nbytes for it in model.parameters() if it.dim() == 3) * 14 / 16
+        del model
+        plain, _ = isolated(experts_job, None, Path(name))
+        found, nbytes = isolated(experts_job, total // 4, Path(name))
+    print(
+        f"experts: {total / MiB:.0f} MiB of weights, {found.mib:.0f} MiB in a budget of "
+        f"{total // 4 // MiB}; a token reads {nbytes / MiB:.0f} MiB, {nbytes / active:.2f}x its "
+        f"active weights, in {found.seconds:.2f} s ({plain.seconds:.2f} s in memory); "
+        f"the same tokens: {np.array_equal(found.values, plain.values)}",
+        flush=True,
+    )
+
+
+JOBS = {"qlora": qlora, "sft": sft, "compiled": compiled, "experts": experts}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.language", description=__doc__)

@@ -133,6 +133,7 @@ class Recorder(ThreadMode):
                 yield
         finally:
             self._search.cache_clear()
+            self._tape.lent_pages.end_call()
             self._tape.guards.before_running(thoroughly=True)
         self._tape.reclaim()
 
@@ -396,6 +397,7 @@ class Recorder(ThreadMode):
                 results.append(tensors[result.position] if isinstance(result, Argument) else None)
         kernel.results += [None] * (not results)
         tape.kernels.append(kernel)
+        tape.lent_pages.end_launch()
         if self._log:
             self._log.add_op(LoggedOp(op, kernel.args, kernel.kwargs, kernel.changes, kernel))
         if (
@@ -540,11 +542,14 @@ class Recorder(ThreadMode):
         slots = list(dict.fromkeys(filter(None, known)))
         lazy = tuple(slot for slot in slots if not slot.value.external)
         activations = [slot for slot in lazy if not (slot.is_page or slot.deferred)]
+        pages = [slot for slot in lazy if slot.is_page]
         if lazy or ((always or any(slot.read for slot in slots)) and self._tape.pending()):
             guess = sum(slot.value.nbytes for slot in lazy) * makes_results
             self._flush(SyncPoint(name, self._sites.here(), (), lazy, workspace=guess))
         for slot in activations:
             self._tape.lend(slot.storage)
+        for slot in pages:
+            self._tape.lent_pages.add(slot.storage)
 
     def _run_on_data(
         self, op: OpOverload, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor]

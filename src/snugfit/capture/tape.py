@@ -20,6 +20,7 @@ from snugfit.capture.derivatives import Derivative
 from snugfit.capture.formulas import Formulas
 from snugfit.capture.guards import Guards, changed_among, redirect
 from snugfit.capture.kernel import Change, Kernel
+from snugfit.capture.lent_pages import LentPages
 from snugfit.capture.live_tensors import LiveTensors
 from snugfit.capture.prediction import Predictor
 from snugfit.capture.stand_in import StandIn
@@ -78,7 +79,7 @@ class Tape:
         self.read_parts: PartReader | None = None
         self._has_read_parts = False
         self.collectors: set[int] = set()  # externals that a backward pass has only written to
-        self.undo_log = UndoLog()
+        self.undo_log, self.lent_pages = UndoLog(), LentPages()
         self._derivatives: list[weakref.ref[Derivative]] = []
         self._earlier_derivatives = self._derivatives  # from before this call
         self.new_slots: list[Slot] = []

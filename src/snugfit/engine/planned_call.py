@@ -226,6 +226,7 @@ class PlannedCall:
             self._driver.run_to(sync_point)
         else:
             self._speculator.squash(f"it needs data for {sync_point.name}")
+            self._scope.paging.take_back()
             if not self._driver.flush_without_plan(sync_point):
                 why = "the model looks at its data there, so later layers have not been seen"
                 self._scope.flush(sync_point, why, self._must_run)
@@ -254,6 +255,7 @@ class PlannedCall:
 
     def _deliver(self, recorder: Recorder) -> Nodes:
         driver, saver = self._driver, self._phases.saver
+        self._scope.paging.take_back()
         roots = results_with_graphs([ref() for ref in self._results], self._tape)
         nodes = infer_backward(saver, roots, recorder.origins)
         del roots

@@ -12,6 +12,9 @@ class Paging(Protocol):
     def on_adoption(self, callback: Callable[[], None]) -> None:
         """Has `callback` called whenever weights have become pages, in place of an earlier one."""
 
+    def take_back(self) -> bool:
+        """Pages the weights again that kernels have needed as real tensors, once they add up."""
+
     def claim_all(self) -> None:
         """Pages the gradients and the new data that recorded kernels have given to weights."""
 

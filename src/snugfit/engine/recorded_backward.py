@@ -22,6 +22,7 @@ def recorded_pass(run: Pass, leaves: list[Tensor], scope: Scope, all_nodes: bool
 
     def flush(sync_point: SyncPoint) -> None:
         pager.claim_all()
+        pager.take_back()
         driver.open_tracker()
         if not driver.flush_without_plan(sync_point):
             if not driver.start(PlanRequest(sync_point), PlanMode.FORCED):
@@ -35,6 +36,7 @@ def recorded_pass(run: Pass, leaves: list[Tensor], scope: Scope, all_nodes: bool
         try:
             result = record_pass(run, saver, flush, all_nodes)
             pager.claim_all()
+            pager.take_back()
             gradients = [*(leaf.grad for leaf in leaves), *tensors_in(result)]
             real = frozenset(filter(None, (_slot(tape, gradient) for gradient in gradients)))
             tape.prune()

@@ -145,7 +145,7 @@ class Session:
     def _free_memory(self, only_if_heavy: bool) -> bool:
         """Tries the ways to make room that no plan has, the cheapest first."""
         driver = self.driver
-        if self.tensor_code.room.give_up_headroom():
+        if self.tensor_code.room.give_up_headroom() or self.pager.take_back(share=0):
             return True
         if not evict_live_tensors(driver, self, only_if_heavy):
             return self.pager.start(only_if_heavy)

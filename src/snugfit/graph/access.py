@@ -172,6 +172,7 @@ class Access(NamedTuple):
     # If its workspace holds one sample of `unfolds`: the padding on the last axes of that.
     margins: Shape = ()
     alone: bool = False  # it needs a loop of its own: its neighbours cut an axis that it cannot
+    outer: int | None = None  # an axis to cut as well, if what the others leave whole does not fit
 
     @property
     def reduced(self) -> set[int]:

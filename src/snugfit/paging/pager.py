@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
+from snugfit._torch import settings
 from snugfit._torch.distributed import unwrap_broadcast
 from snugfit.capture import aliases, paged
 from snugfit.capture.tensors import bytes_by_storage
@@ -12,6 +13,8 @@ from snugfit.paging.offload_policy import OffloadPolicy
 from snugfit.paging.pages import Idle, Pages, Run
 from snugfit.paging.registration import Registration
 from snugfit.units import format_bytes
+
+_LENT_SHARE = 0.25  # of the capacity; paging a weight again takes a slow search for its aliases
 
 
 class Pager:
@@ -84,6 +87,20 @@ class Pager:
 
     def on_adoption(self, callback: Callable[[], None]) -> None:
         self.registration.report_adoptions_to(callback)
+
+    def take_back(self, share: float = _LENT_SHARE) -> bool:
+        driver = self._driver
+        if not (
+            self.is_on and self._tape.lent_pages.take_if_over(share * driver.planning.capacity)
+        ):
+            return False
+        driver.stop()
+        with settings.bare():
+            self.registration.adopt_all()
+        driver.count_persistent()
+        if driver.tracker.is_open:  # its allocator may not have seen that memory go
+            driver.open_tracker()
+        return True
 
     def claim_all(self) -> None:
         self.registration.claim_all()

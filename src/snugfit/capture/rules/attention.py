@@ -48,6 +48,7 @@ def attention(cut: Lowering) -> None:
     cut.tile(
         *(compute, domain, operands, zip(cut.results, places, strict=True)),
         whole=[1] * (keys[1] != domain[1]),
+        outer=1,
         gates=FIRST * is_backward,
         flops=cut.kernel.prediction.flops,
         workspace=domain[2] * keys[2] * args.query.layout.dtype.itemsize * args.is_causal,

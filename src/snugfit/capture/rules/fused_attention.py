@@ -131,6 +131,7 @@ class _Attention:
             *(compute, self.domain, [*self.operands.values(), *seeded], results.values()),
             whole=self._whole,
             alone=_QUERIES in self._whole,
+            outer=_HEADS,
             gates=self._gates,
             flops=prediction.flops,
             **{"workspace": prediction.workspace, **costs},

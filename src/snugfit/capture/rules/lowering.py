@@ -112,6 +112,7 @@ class Lowering:
         uniform: bool | Collection[int] = (),
         spare: tuple[int, ...] = (),
         alone: bool = False,
+        outer: int | None = None,
     ) -> None:
         """Adds a kernel for tiles. `flops` and `workspace` are for all of the `domain`.
 
@@ -140,7 +141,7 @@ class Lowering:
             made.append(Result(shape, value.layout.dtype.itemsize, tuple(kept)))
         gates = gates if self.kernel.backward else ()
         alike = tuple(a for a in cuttable if uniform is True or a in (uniform or ()))
-        traits = gates, copies, overhead, alike, unfolds, spare, margins, alone
+        traits = gates, copies, overhead, alike, unfolds, spare, margins, alone, outer
         access = Access(domain, cuttable, (*described,), (*made,), *traits)
         fields = self._fields(compute, tuple(refs), values, flops, workspace)
         fields["replayable"] = self.kernel.done or not once

@@ -31,6 +31,7 @@ class TileSpec(NamedTuple):
     haloed: frozenset[int]
     nbytes: int  # its bulk
     is_alone: bool = False  # a neighbour's cuts would leave it, or a heavy tensor of it, whole
+    outer: TileAxis | None = None  # to cut along too, where the others achieve too little
 
     @property
     def directions(self) -> set[int]:
@@ -64,6 +65,8 @@ def choose_tile_specs(flow: Dataflow, grain: int) -> dict[int, TileSpec]:
         if heavy and (flow.graph.ops[op].flops or access.spare):
             # Each direction makes it read an operand again, as a halo does.
             spec = spec._replace(haloed=frozenset(spec.directions), is_alone=True)
+        outer = next((it for it in tile_axes[op] if it.axis == access.outer), None)
+        spec = spec._replace(outer=outer)
         specs[op] = spec._replace(is_alone=True) if access.alone else spec
     return specs
 

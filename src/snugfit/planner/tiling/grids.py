@@ -45,8 +45,43 @@ class GridSearch:
         """Returns the loop with the fewest tiles that fits `room`. `stored` has the ops whose
         results outlive it, and those results."""
         directions = self._directions(ops, stored)
+        best = self._fit(ops, stored, room, directions)
+        specs, used = map(self._context.specs.get, stored), {it.number for it in directions}
+        outer = next((it.outer for it in specs if it and it.outer), None)
+        if not outer or outer.direction in used or self._context.flow.ranks > 1:
+            return best
+        # Each part of it repeats the work that does not depend on it, such as making a mask.
+        ideal, parts, first = (
+            best.price - best.waste,
+            1,
+            _Direction(outer.direction, outer.size, False),
+        )
+        while best.price > _TOLERABLE * ideal and parts < outer.size:
+            parts = _evenly(outer.size, min(2 * parts, outer.size))
+            finer = self._fit(ops, stored, room, [first, *directions], parts)
+            if finer.price >= best.price and best.workspace <= room:
+                break
+            best = min(best, finer, key=lambda priced: priced.price)
+        return best._replace(waste=best.price - ideal)
+
+    def _fit(
+        self,
+        ops: Set[int],
+        stored: Mapping[int, tuple[int, ...]],
+        room: int,
+        directions: list[_Direction],
+        parts: int = 0,
+    ) -> PricedLoop:
+        """With `parts`, the first direction is cut into just so many."""
         sinks = tuple(self._sink(op, buffers, directions) for op, buffers in stored.items())
         uncut = Loop(self._in_order(ops, sinks), sinks, (1,) * len(directions))
+        if parts:
+
+            def grid_of(tiles: int) -> Grid:
+                return parts, *_strips(directions[1:], ceil(tiles / parts))
+
+            first = self._priced(uncut._replace(grid=grid_of(1)), room)
+            return self._shrunk(first, room, grid_of)
         first = self._priced(uncut, room)
         ideal = first.price - first.waste
         strips, blocks = (self._for_ranks(cut, directions) for cut in (_strips, _blocks))
@@ -128,9 +163,10 @@ class GridSearch:
     def _sink(self, op: int, buffers: tuple[int, ...], directions: list[_Direction]) -> Sink:
         dimensions = {direction.number: at for at, direction in enumerate(directions)}
         spec = self._context.specs.get(op)
+        axes = dict.fromkeys(filter(None, (*spec.tile_axes, spec.outer)) if spec else ())
         cuts = tuple(
             Cut(tile_axis.axis, dimensions[tile_axis.direction], tile_axis.unit)
-            for tile_axis in (spec.tile_axes if spec else ())
+            for tile_axis in axes
             if tile_axis.direction in dimensions
         )
         return Sink(op, buffers, cuts, bool(spec and spec.merges))
