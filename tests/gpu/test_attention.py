@@ -180,3 +180,22 @@ def test_a_long_sequence_trains_in_less_than_one_call_needs(kind, dry):
         assert torch.cuda.max_memory_reserved() - before <= 768 * 2**20
     finally:
         snugfit.release(model)
+
+
+@pytest.mark.parametrize("kind", ["efficient", "cudnn"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_long_keys_get_their_gradients_from_a_loop_for_each_few_heads(kind, groups, monkeypatch):
+    from snugfit.capture.rules import fused_attention
+
+    if kind == "efficient" and groups > 1 and torch.__version__ < "2.14":
+        pytest.skip("this kernel has no grouped queries yet")
+    divided, plain = set(), fused_attention._Attention.loops_for_gradients
+    monkeypatch.setattr(fused_attention, "_MOST_MERGED", 1)
+    monkeypatch.setattr(
+        fused_attention._Attention,
+        "loops_for_gradients",
+        lambda self: divided.add(plain(self)) or plain(self),
+    )
+    step = program(kind, batch=1, groups=groups, length=192, mask=band)
+    close_in_tiles(step, 0, TOLERANCES[KERNELS[kind][1]])
+    assert divided == {4 // groups}

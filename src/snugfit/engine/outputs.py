@@ -1,6 +1,7 @@
 """Ends a call: computes what the user can see, as real tensors or, failing that, as stand-ins."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -104,6 +105,10 @@ def attempt(
         if driver.start(request := request_for(defer), mode):
             _commit(driver.tape, request)
             return request, large * defer
+        unpinned = replace(request, pinned=frozenset())
+        if request.pinned and mode is PlanMode.TILED and driver.start(unpinned, mode):
+            _commit(driver.tape, unpinned)  # the step itself needs the room of their copies
+            return unpinned, large
         if driver.tape.archive.movable:  # to evict those calls is better than any later attempt
             break
     if driver.tape.archive:

@@ -6,6 +6,7 @@ queries. A tile with dropout draws the very numbers that the whole call would ha
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -16,12 +17,16 @@ from snugfit.capture.gpu_workspace import key_splits, split_outputs
 from snugfit.capture.rules import attention_dropout
 from snugfit.capture.rules.boxes import refit
 from snugfit.capture.rules.lowering import FIRST, Lowering, WholeError, reshaped
+from snugfit.capture.rules.shaping import concatenate
 from snugfit.capture.rules.table import rule
 from snugfit.capture.values import Ref, Value
 from snugfit.graph.access import Tile
+from snugfit.units import MiB
 
 _BATCH, _HEADS, _GROUP, _QUERIES = range(4)
 _FEW_SPLITS = 4
+# A loop sums its keys' gradients in memory, and makes all of the mask again.
+_MOST_MERGED, _MOST_LOOPS = 256 * MiB, 8
 _KEYS = [_BATCH, _HEADS, None, None]
 _ALIGNMENT = 16  # bytes, of each row that the kernels read
 _LOGSUMEXP_BLOCK = 32  # of the efficient kernel
@@ -33,9 +38,11 @@ Named = dict[str, Tensor]
 
 
 class _Attention:
-    def __init__(self, cut: Lowering) -> None:
+    def __init__(self, cut: Lowering, part: int = 0, parts: int = 1) -> None:
+        """Takes only one of several equal `parts` of the heads."""
         self._cut, args, self.kind = cut, cut.args, cut.name.split("_")[4]
-        query, key, value = (ref.layout.shape for ref in (args.query, args.key, args.value))
+        self._parts, own = parts, partial(_some_heads, part=part, parts=parts)
+        query, key, value = (own(ref).layout.shape for ref in (args.query, args.key, args.value))
         is_dense = len(query) == 4 and not (cut.get("cum_seq_q") or cut.get("return_debug_mask"))
         if not is_dense or key[:2] != value[:2] or key[0] != query[0] or query[1] % key[1]:
             raise WholeError
@@ -43,13 +50,14 @@ class _Attention:
         self.domain = query[0], key[1], self._group, query[2]
         self.draws = attention_dropout.draws_per_head(cut, self.kind) if args.dropout_p else 0
         self.operands: dict[str, tuple[Ref, Any]] = {
-            name: (ref, _KEYS) if name in ("key", "value") else self._by_queries(ref)
+            name: (own(ref), _KEYS) if name in ("key", "value") else self._by_queries(own(ref))
             for name in ("grad_out", "grad_out_", "query", "key", "value", "out")
             if (ref := cut.get(name))
         }
         if bias := cut.get("attn_bias"):
-            self.operands["attn_bias"] = self._by_queries(_unexpanded(bias))
+            self.operands["attn_bias"] = self._by_queries(own(_unexpanded(bias)))
         if sums := cut.get("logsumexp"):
+            sums = own(sums)
             layout = sums.layout._replace(shape=self.rows, stride=sums.layout.stride[:3])
             self.operands["logsumexp"] = self._by_queries(Ref(sums.value, layout))
         self._whole, self._gates = self._whole_axes(), FIRST * cut.name.endswith("backward")
@@ -75,6 +83,14 @@ class _Attention:
             _GROUP,
             *[_HEADS] * bool(self.draws * self._group % attention_dropout.STEP),
         ]
+
+    def loops_for_gradients(self) -> int:
+        """Returns into how many parts to divide the heads, each with a loop of its own."""
+        if _QUERIES in self._whole or self.draws or any(self._cut.results[3:]):
+            return 1
+        heads, nbytes = self.domain[_HEADS], self._cut.args.key.layout.nbytes
+        counts = [count for count in range(1, _MOST_LOOPS + 1) if not heads % count]
+        return next((count for count in counts if nbytes <= count * _MOST_MERGED), counts[-1])
 
     def _by_queries(self, ref: Ref) -> tuple[Ref, list[int | None]]:
         batch, heads, *rest = ref.layout.shape
@@ -133,8 +149,8 @@ class _Attention:
             alone=_QUERIES in self._whole,
             outer=_HEADS,
             gates=self._gates,
-            flops=prediction.flops,
-            **{"workspace": prediction.workspace, **costs},
+            flops=prediction.flops // self._parts,
+            **{"workspace": prediction.workspace // self._parts, **costs},
         )
 
     def _calls(self, tile: Tile, named: Named) -> Iterator[tuple[Named, int]]:
@@ -222,6 +238,20 @@ def forward(cut: Lowering) -> None:
 def backward(cut: Lowering) -> None:
     attention = _Attention(cut)
     made = {at: result for at, result in enumerate(cut.results) if result}
+    if (parts := attention.loops_for_gradients()) == 1:
+        _add_gradients(cut, attention, made)
+        return
+    pieces: dict[int, list[Value]] = {at: [] for at in made}
+    for part in range(parts):
+        for at, result in made.items():
+            batch, heads, *rest = result.layout.shape
+            pieces[at].append(cut.temporary((batch, heads // parts, *rest), result.layout.dtype))
+        _add_gradients(cut, _Attention(cut, part, parts), {at: pieces[at][-1] for at in made})
+    for at, result in made.items():
+        concatenate(cut, [Ref(it, it.layout) for it in pieces[at]], _HEADS, result)
+
+
+def _add_gradients(cut: Lowering, attention: _Attention, made: dict[int, Value]) -> None:
     targets: dict[int, Any] = {
         at: (result, _KEYS) if at in (1, 2) else attention.target(result, result.layout.shape[3])
         for at, result in made.items()
@@ -234,6 +264,15 @@ def backward(cut: Lowering) -> None:
     attention.add(run, [cut.get(name) for name in _SEEDS], targets)
     for at, result in made.items():
         attention.deliver(result, targets[at][0])
+
+
+def _some_heads(ref: Ref, part: int, parts: int) -> Ref:
+    if parts == 1 or (layout := ref.layout).shape[_HEADS] == 1:
+        return ref
+    batch, heads, *rest = layout.shape
+    offset = layout.offset + part * (heads // parts) * layout.stride[_HEADS]
+    shape = torch.Size((batch, heads // parts, *rest))
+    return Ref(ref.value, layout._replace(shape=shape, offset=offset))
 
 
 def _unexpanded(bias: Ref) -> Ref:

@@ -7,6 +7,7 @@ from torch import Tensor
 from snugfit.capture.rules.boxes import empty_as, refit, shifted
 from snugfit.capture.rules.lowering import FIRST, Lowering, WholeError, reshaped
 from snugfit.capture.rules.table import rule
+from snugfit.capture.values import Ref, Value
 from snugfit.graph.access import Span, Tile, extents
 
 _PLACED = "each tile takes the parts of its operands that fall in it"
@@ -14,17 +15,22 @@ _PLACED = "each tile takes the parts of its operands that fall in it"
 
 @rule("cat stack", _PLACED)
 def cat(cut: Lowering) -> None:
-    domain = cut.result.layout.shape
-    dim, everywhere = cut.args.dim % len(domain), range(len(domain))
-    operands, start = [], 0
-    for ref in (ref for ref in cut.refs if ref.layout.numel):
-        if cut.name == "stack":
-            ref = reshaped(ref, (*domain[:dim], 1, *domain[dim + 1 :]))
+    shape, refs = cut.result.layout.shape, [ref for ref in cut.refs if ref.layout.numel]
+    dim = cut.args.dim % len(shape)
+    if cut.name == "stack":
+        refs = [reshaped(ref, (*shape[:dim], 1, *shape[dim + 1 :])) for ref in refs]
+    concatenate(cut, refs, dim, cut.result)
+
+
+def concatenate(cut: Lowering, refs: list[Ref], dim: int, joined: Value) -> None:
+    domain = joined.layout.shape
+    operands, start, everywhere = [], 0, range(len(domain))
+    for ref in refs:
         operands.append((ref, [shifted(a, start) if a == dim else a for a in everywhere]))
         start += ref.layout.shape[dim]
 
     def compute(tile: Tile, *parts: Tensor) -> Tensor:
-        present = [part.to(cut.result.layout.dtype) for part in parts if part.numel()]
+        present = [part.to(joined.layout.dtype) for part in parts if part.numel()]
         # Where the parts are laid out differently, `cat` would fall back to the default format.
         result = empty_as(min(present, key=lambda part: part.stride(dim)), extents(tile.box))
         for there, part in zip(
@@ -33,7 +39,7 @@ def cat(cut: Lowering) -> None:
             there.copy_(part)
         return result
 
-    cut.tile(compute, domain, operands, [(cut.result, everywhere)], copies=0)
+    cut.tile(compute, domain, operands, [(joined, everywhere)], copies=0)
 
 
 @rule("constant_pad_nd", _PLACED)

@@ -210,8 +210,7 @@ class _Search:
         stay in the cache, and tiles that are skipped.
         """
         flow, device, free = self._context.flow, self._context.device, budget - self.fixed
-        is_alone = flow.ranks == 1 and not self._context.is_paging
-        if not (device.asynchronous and is_alone and 0 < free < self.outside):
+        if not (device.asynchronous and flow.ranks == 1 and 0 < free < self.outside):
             return
         reserving = self._reserving(free)
         for passes, largest, share in settings:
