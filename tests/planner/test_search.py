@@ -1,14 +1,25 @@
 """Properties of plans, on seeded random graphs."""
 
 import random
+from dataclasses import replace
 
 import pytest
-from graphs import INSTANT, best_possible_seconds, budget_between, device, training_graph
+from graphs import (
+    INSTANT,
+    best_possible_seconds,
+    budget_between,
+    device,
+    paged_graph,
+    training_graph,
+)
 
 from snugfit.cost import Device, Tier, simulate
 from snugfit.graph import Buffer, Graph, Kind, Load, Op, Phase, Run, Store, Wait
 from snugfit.graph.lifetimes import plain_peak
 from snugfit.planner import bottleneck, check, least_plan, plan_within, with_headroom
+from snugfit.planner.eviction import Policy
+from snugfit.planner.policies import attempt
+from snugfit.planner.problem import Problem
 
 METHODS = [("offload", "recompute"), ("offload",), ("recompute",)]
 
@@ -169,3 +180,17 @@ def test_an_operand_that_is_loaded_and_then_makes_way_for_a_replay(seed):
     plan = plan_within(wide_graph(seed), 65, device(), effort=0)
     assert plan
     check(plan, 65)
+
+
+def test_a_full_tier_gives_up_copies_that_can_be_recomputed():
+    rescued = 0
+    for seed in range(150):
+        rng = random.Random(seed)
+        graph = rng.choice([training_graph, paged_graph])(seed, rng.randint(8, 30))
+        room = rng.randint(20, 120) + sum(graph.buffers[b].nbytes for b, _ in graph.stored)
+        problem = Problem(graph, list(graph.pending), device(room, rng.choice([2, 20, 200])))
+        budget, policy = budget_between(graph, rng.uniform(0, 0.3)), Policy(exposure=0.3)
+        if found := attempt(problem, budget, replace(policy, discards=True)):
+            check(found[1], max(budget, found[1].planned_peak), {"disk": room})
+            rescued += found[1].planned_peak <= budget and not attempt(problem, budget, policy)
+    assert rescued >= 5

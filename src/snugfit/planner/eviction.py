@@ -22,6 +22,7 @@ class Policy:
     reach: float = 1.0  # how much a distant next use counts for
     slack: float = 0.0  # the share of memory that is left for prefetches, where it can be
     reloading: float = 0.0  # the weight of loads that only a recomputation needs
+    discards: bool = False  # with full tiers, it gives up the copies that are cheapest to recompute
     # For single buffers, factors on the prices of offloading and of recomputing.
     bias: Mapping[int, tuple[float, float]] = field(default_factory=dict)
     # Buffers kept past their last use, to recompute others from.
@@ -144,11 +145,11 @@ class EvictionCosts:
 
     def drop(self, buffer: int, next_use: int, last_use: int) -> float:
         """Returns the price of recomputing a buffer for its next use."""
-        if (
-            not self._policy.recompute
-            or self._problem.rebuildable_until[buffer] < last_use
-            or buffer in self.tiers.copies
-        ):
+        return inf if buffer in self.tiers.copies else self.recompute(buffer, next_use, last_use)
+
+    def recompute(self, buffer: int, next_use: int, last_use: int) -> float:
+        """Returns that price as if the buffer had no copy."""
+        if not self._policy.recompute or self._problem.rebuildable_until[buffer] < last_use:
             return inf
         seconds, sources = self._problem.recipe(buffer, next_use)
         seconds += self._policy.crowding * self.dropped.seconds_around(buffer, sources)

@@ -30,6 +30,10 @@ _FOR_TIGHT_BUDGETS = (
     Policy(exposure=1.0, crowding=1.0, reach=2.0, reloading=0.5),
     Policy(recompute=False, reach=2.0),
 )
+# Room in a tier is scarce for these, so they keep it for what is dearest to recompute.
+_FOR_FULL_TIERS = tuple(
+    Policy(exposure=64.0, crowding=crowding, reloading=0.5, discards=True) for crowding in (0.25, 1)
+)
 
 
 def best_plan(
@@ -136,6 +140,8 @@ class _Search:
     def explore_tight(self, attempts: float) -> None:
         """Tries the policies for tight budgets, then random ones, and then mutations."""
         self._run(_FOR_TIGHT_BUDGETS, inf)
+        if not self.plan:
+            self._run(_FOR_FULL_TIERS, inf)
         if self.plan:
             rng = random.Random(0)
             self._run((_random_policy(rng) for _ in range(int(attempts / 2))), inf)

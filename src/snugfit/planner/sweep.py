@@ -73,6 +73,7 @@ class _Sweep:
         self.undroppable: set[int] = set()  # or two replays could evict each other's results
         # Buffers past their last use linger, oldest first, in case a recomputation wants them.
         self.lingering: dict[int, None] = {}
+        self.left_at: dict[int, int] = {}  # the slot at which a buffer was last evicted
         self.unscored: set[int] = set()
         self.scores: dict[int, float] = {}
         self.candidates: list[tuple[float, int]] = []
@@ -224,8 +225,31 @@ class _Sweep:
         if self.policy.slack:
             with suppress(_StuckError):
                 self._shrink_to(int(self.budget * (1 - self.policy.slack)) - nbytes)
-        if self.used + nbytes > self.budget:
-            self._shrink_to(self.budget - nbytes)
+        while self.used + nbytes > self.budget:
+            try:
+                self._shrink_to(self.budget - nbytes)
+            except _StuckError:
+                if not (self.policy.discards and self._discard_a_copy()):
+                    raise
+                self.unscored.update(self.resident)
+
+    def _discard_a_copy(self) -> bool:
+        """Makes room in a tier, at the price of a recomputation. Returns whether it could."""
+        problem, pricing, prices = self.problem, self.pricing, []
+        for buffer in pricing.tiers.copies.keys() - self.resident.keys() - self.undroppable:
+            is_stored = self.left_at.get(buffer, -1) < len(self.schedule.runs)
+            if is_stored and problem.size[buffer] and not self.wanted[buffer]:
+                next_use = self._next_use(buffer)
+                seconds = pricing.recompute(buffer, next_use, max(next_use, self.last_use[buffer]))
+                prices.append((seconds / problem.size[buffer], buffer, next_use))
+        price, buffer, next_use = min(prices, default=(inf, 0, 0))
+        if price == inf:
+            return False
+        pricing.tiers.discard(buffer, len(self.schedule.runs))
+        self.schedule.discards.append((len(self.schedule.runs), buffer))
+        own_seconds, sources = problem.recipe(buffer, next_use)
+        pricing.dropped.drop(buffer, sources, own_seconds)
+        return True
 
     def _shrink_to(self, limit: int) -> None:
         size = self.problem.size
@@ -304,7 +328,7 @@ class _Sweep:
         seconds, tier = self._best_eviction(buffer, next_use)
         if seconds == inf:  # an earlier victim took the last room in a tier
             return False
-        interval = self._remove(buffer)
+        interval, self.left_at[buffer] = self._remove(buffer), len(self.schedule.runs)
         if tier:
             interval.stored_to, interval.end = tier, len(self.schedule.runs)
             has_room_from = self.pricing.tiers.store(buffer, tier, interval.made_at)
