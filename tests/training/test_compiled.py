@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from twins import assert_same, assert_saved_memory, stack, state_of
+from twins import Net, assert_same, assert_saved_memory, batch, stack, state_of, train
 
 import snugfit
+from snugfit.capture import compiled_regions
 
 DEPTH = 4
 
@@ -167,3 +168,60 @@ def test_a_block_runs_compiled_models_and_functions(is_function):
     assert_same(*results)
     assert report.measured_peak <= report.budget
     assert report.split_regions
+
+
+def same_with_and_without(program):
+    results = []
+    for fit in snugfit.fit, lambda model, *_, **__: model:
+        torch.manual_seed(0)
+        results.append(program(fit))
+        torch.compiler.reset()
+    assert_same(*results)
+
+
+@pytest.mark.slow
+def test_kernels_that_write_to_parts_of_buffers_are_recomputed():
+    def run(net, ids):
+        x = net.table(ids)
+        for _ in range(2):
+            x = net.layer(torch.cat([x.sin(), x.cos()], 1))
+            sums = torch.zeros_like(x).index_add(0, ids, x)
+            sums[:5] = 1
+            x = x + sums
+        net.seen.data[1].add_(x.detach().mean(0))
+        return x
+
+    def program(fit):
+        seen = nn.Parameter(torch.zeros(8, 64), requires_grad=False)
+        net = Net(run, table=nn.Embedding(100, 64), layer=nn.Linear(128, 64), seen=seen)
+        model = fit(torch.compile(net), "min", methods=["recompute"])
+        return [train(model, torch.randint(100, (2048,))) for _ in range(2)]
+
+    same_with_and_without(program)
+
+
+@pytest.mark.slow
+def test_a_region_that_cannot_be_read_runs_whole(monkeypatch):
+    monkeypatch.setattr(compiled_regions, "_KINDS", ())
+    methods = {"methods": ("offload", "recompute")}
+    build = lambda: Blocks(stack(depth=1) for _ in range(3))  # noqa: E731
+    assert not compared(build, on_blocks, "min", [(512, 32)] * 2, **methods).split_regions
+
+
+@pytest.mark.slow
+def test_a_warm_step_may_meet_a_region():
+    def program(fit):
+        model, region, is_due = stack(), torch.compile(lambda x: x.sin().cos()), []
+        model[2].register_forward_hook(lambda _, __, output: region(output) if is_due else output)
+        fit(model, "min", methods=["recompute", "offload"])
+        steps = [train(model, batch()) for _ in range(5)]
+        is_due.append(True)
+        return steps, train(model, batch())
+
+    same_with_and_without(program)
+
+
+def test_a_prediction_compiles_nothing():
+    graphs = []
+    assert snugfit.plan(marking(graphs)(stack()), (batch(),), budget="min").planned_peak
+    assert not graphs
