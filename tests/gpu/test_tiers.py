@@ -1,6 +1,8 @@
 """The slower tiers of a GPU: pinned and pageable memory, the disk, and files of weights."""
 
+import copy
 import gc
+import re
 import subprocess
 import sys
 
@@ -159,3 +161,18 @@ for tiers, limit in ({"host_budget": 0}, 2**30), ({}, 2**30), ({}, 2**20):
 def test_no_thread_selects_another_card(stub, tmp_path):
     program = "import torch; torch.cuda.set_device(1)" + ON_THE_SECOND_CARD
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+@pytest.mark.slow
+def test_a_host_budget_that_is_too_small_gets_one_that_works(dry):
+    def step(host_budget):
+        layer = nn.TransformerEncoderLayer(512, 8, 1024, 0.0, batch_first=True)
+        model = nn.Sequential(nn.Embedding(8, 512), *(copy.deepcopy(layer) for _ in range(4)))
+        snugfit.fit(model.cuda().half(), "768MiB", host_budget=host_budget, disk_budget=0)
+        model(torch.ones(1, 2**17, dtype=torch.long, device=CUDA)).mean().backward()
+        return snugfit.report(model)
+
+    with pytest.raises(snugfit.BudgetError, match="host_budget=") as caught:
+        step("8MiB")
+    report = step(int(re.search(r"host_budget=(\d+)", str(caught.value))[1]))
+    assert report.measured_peak <= report.budget

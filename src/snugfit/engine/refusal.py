@@ -13,6 +13,7 @@ from snugfit.planner import Plan, bottleneck, least_plan
 from snugfit.units import MiB, format_bytes
 
 LARGE = 4 * MiB  # of traffic; a rule would be no help to a smaller op
+_SET_ASIDE = 64 * MiB  # of a host budget, for blocks and chunks that are partly used
 
 
 class LeastTiling(NamedTuple):
@@ -60,6 +61,9 @@ def refusal(
         remedies.append(f"add {' and '.join(map(repr, missing))} to methods")
     if tiled and tiled.disk:
         remedies.append(f"allow {format_bytes(tiled.disk)} of disk (disk_budget={tiled.disk})")
+        if host := next((tier for tier in device.tiers if tier.name == "host"), None):
+            nbytes = host.capacity + tiled.disk + _SET_ASIDE
+            remedies.append(f"{format_bytes(nbytes)} of host memory (host_budget={nbytes})")
     elif not (missing or tiled) and sum(t.capacity for t in device.tiers) < worst.plain_peak - peak:
         remedies.append("allow more room to offload to (disk_budget, spill_dir, host_budget)")
     message = (
