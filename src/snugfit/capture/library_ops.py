@@ -33,10 +33,20 @@ def _in_float32(copies: int) -> Estimate:
     return lambda a: 4 * copies * max(a.p.numel, a.state1.numel) * (a.p.device.type == "cpu")
 
 
+def _widened(rows: Any, weight: Any) -> int:
+    """Returns the bytes of an 8-bit product's sums. A CPU also copies those, and its operands."""
+    sums = rows.numel // rows.shape[-1] * weight.shape[0]
+    return 4 * int(3 * sums + rows.numel + weight.numel if rows.device.type == "cpu" else sums)
+
+
 _PRODUCT = LibraryOp(_unpacked, lambda a: 2 * a.A.numel * a.shapeB[0], multiplies=True)
 _OPS = {
     launches.NAME: LibraryOp(launches.workspace),
     "bitsandbytes::gemm_4bit": _PRODUCT,
+    "bitsandbytes::int8_scaled_mm": LibraryOp(
+        lambda a: _widened(a.A, a.B), lambda a: 2 * a.A.numel * a.B.shape[0]
+    ),
+    "bitsandbytes::int8_mixed_scaled_mm": LibraryOp(lambda a: _widened(a.CA, a.CB)),
     "bitsandbytes::dequantize_4bit": LibraryOp(),
     "bitsandbytes::dequantize_blockwise": LibraryOp(),
     "bitsandbytes::optimizer_update_32bit": LibraryOp(_in_float32(5)),

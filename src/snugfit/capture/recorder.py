@@ -37,7 +37,7 @@ from snugfit.capture import aliases, barriers, compiled_regions, experts, interr
 from snugfit.capture.backward_inference import Origins
 from snugfit.capture.barriers import Use
 from snugfit.capture.kernel import Change, Kernel
-from snugfit.capture.library_ops import has_unknown_dtype, library_op
+from snugfit.capture.library_ops import by_name, has_unknown_dtype, library_op
 from snugfit.capture.op_log import LoggedOp, OpLog
 from snugfit.capture.operators import (
     Operator,
@@ -564,6 +564,8 @@ class Recorder(ThreadMode):
         kernel = self._kernel(op, operator, Prediction(key, [], None, 0, nbytes, 0), args, kwargs)
         # Indices take eight bytes for each element and dimension; other results, at most a copy.
         indices = sum(8 * t.numel() * t.dim() for t in tensors if t.dtype == torch.bool)
+        if known := library_op(op):
+            nbytes += known.workspace(by_name(op, mapped(Layout.of, Tensor, args)))
         try:
             self._flush(
                 SyncPoint(operator.name, kernel.site, (*kernel.reads,), (), nbytes + indices)
