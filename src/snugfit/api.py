@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from snugfit.backends import supported
-from snugfit.capture import paged
+from snugfit.capture.paged_parts import any_paged
 from snugfit.capture.rules.registered import register
 from snugfit.capture.sources import Writer
 from snugfit.capture.stand_in import owner_of
@@ -154,7 +154,7 @@ def release(model: nn.Module) -> None:
     Paged weights, gradients and optimizer state all come back into memory.
     """
     module = module_of("model", model)
-    if not fitting_of(module) and any(map(paged.owner_of, module.parameters())):
+    if not fitting_of(module) and any_paged(module.parameters()):
         Fitting(module, read_options("min", ())).release(unpage=True)  # a later `fit` has failed
     elif fitting := fitting_of(module):
         fitting.release(unpage=True)

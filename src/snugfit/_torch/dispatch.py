@@ -24,6 +24,7 @@ _UNCHANGED = nullcontext()
 no_dispatch_modes: Guard = _C._DisableTorchDispatch
 no_torch_function: Guard = _Untyped.DisableTorchFunction
 no_subclass_function: Guard = _Untyped.DisableTorchFunctionSubclass
+with_torch_function: Guard = _Untyped._EnableTorchFunction
 no_autocast: Guard = _C._DisableAutocast
 callers_state: Guard = _Untyped._RestorePythonTLSSnapshot  # as it was outside a dispatch mode
 excluding: Callable[[DispatchKey, bool], Any] = _C._SetExcludeDispatchKeyGuard

@@ -15,7 +15,6 @@ from snugfit._torch import settings
 from snugfit.analysis.bookkeeping import flush
 from snugfit.analysis.null_driver import NullDriver
 from snugfit.analysis.paged_step import PagedStep
-from snugfit.analysis.twin_optimizer import like
 from snugfit.capture import cuda_emulation, paged
 from snugfit.capture.call import capture
 from snugfit.capture.model_state import ModelState
@@ -33,6 +32,7 @@ from snugfit.engine.footprint import PersistentMemory, Update
 from snugfit.engine.planning import Planning
 from snugfit.errors import BudgetError
 from snugfit.graph import Site
+from snugfit.paging.twin_optimizer import like
 from snugfit.runtime.machine import Machine
 from snugfit.units import KiB, MiB
 

@@ -6,7 +6,8 @@ import torch
 from torch.optim import Optimizer
 
 from snugfit.analysis.dry_run import Job
-from snugfit.engine.footprint import Update, states_per_weight, update_of
+from snugfit.engine.footprint import Update, update_of
+from snugfit.engine.optimizer_state import state_of
 from snugfit.errors import InputError
 from snugfit.runtime.machine import Machine
 
@@ -32,10 +33,12 @@ def update_for(optimizer: Optimizer, job: Job, machine: Machine) -> Update:
     if all(own.isdisjoint(group["params"]) for group in groups):
         groups = [{**groups[0], "params": own}]
     for group in groups:
-        weights = own.intersection(group["params"])
-        sizes = [p.numel() * (job.dtype or p.dtype).itemsize for p in weights if p.requires_grad]
-        states = states_per_weight(optimizer, group, machine.device)
-        updates.append(update_of(group, states, sizes, at_once=not machine.backend.shares_ram))
+        weights = [weight for weight in own.intersection(group["params"]) if weight.requires_grad]
+        sizes = [weight.numel() * (job.dtype or weight.dtype).itemsize for weight in weights]
+        itemsize = (job.dtype or weights[0].dtype).itemsize if weights else 1
+        kept, is_cpu = state_of(optimizer, group, machine.backend), machine.backend.shares_ram
+        update = update_of(group, kept, sizes, not is_cpu, itemsize)
+        updates.append(update._replace(state=sum(kept.nbytes(it, job.dtype) for it in weights)))
     state, workspace, traffic = zip(*updates, strict=True)
     return Update(sum(state), max(workspace), sum(traffic))
 

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from snugfit._torch import settings
 from snugfit._torch.distributed import unwrap_broadcast
 from snugfit._torch.modules import buffer_table, parameter_table
-from snugfit.analysis import twin_optimizer
 from snugfit.analysis.joined_plan import JoinedPlan
 from snugfit.analysis.null_driver import NullDriver
 from snugfit.analysis.pricing import Pricer
@@ -27,6 +26,7 @@ from snugfit.engine import outputs
 from snugfit.engine.footprint import Footprint
 from snugfit.errors import UnsupportedError
 from snugfit.graph import Phase
+from snugfit.paging import twin_optimizer
 from snugfit.paging.offload_policy import OffloadPolicy, is_in_a_file
 from snugfit.paging.pager import Pager
 from snugfit.paging.updates import Updates

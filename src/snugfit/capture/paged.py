@@ -31,7 +31,7 @@ from snugfit._torch.tensors import (
     version_of,
 )
 from snugfit.capture import aliases, barriers, lists, pickling, stand_in
-from snugfit.capture.quantised import is_4bit
+from snugfit.capture.quantised import is_packed
 from snugfit.capture.tensors import Layout, is_ordinary, map_tensors
 
 _OWNER = "_snugfit_pager"
@@ -84,7 +84,7 @@ def can_be_paged(tensor: Tensor) -> bool:
 
 
 def _allow_if_quantised(kind: type[Tensor]) -> bool:
-    if is_quantised := is_4bit(kind):
+    if is_quantised := is_packed(kind):
         members = {
             "__module__": kind.__module__,
             "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
@@ -164,7 +164,7 @@ class Paged(Tensor):
                 copies[key] = vars(self)[_OWNER].read(self)
             copy = Layout.of(self).on(copies[key]).requires_grad_(self.requires_grad)
         copy = Parameter(copy, self.requires_grad) if type(self) is PagedParameter else copy
-        if is_4bit(plain := _PLAIN.get(type(self), Tensor)):
+        if is_packed(plain := _PLAIN.get(type(self), Tensor)):
             copy.__class__ = plain
         memo[id(self)] = copy
         vars(copy).update(deepcopy(_attributes(self), memo))

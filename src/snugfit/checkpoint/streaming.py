@@ -12,6 +12,7 @@ from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.modes import is_recording
 from snugfit._torch.tensors import storage_key, storage_of
 from snugfit.capture import adoption, paged
+from snugfit.capture.paged_parts import any_paged
 from snugfit.capture.tensors import Layout, is_ordinary
 from snugfit.fitting.fitted import fitting_of
 from snugfit.graph import Site
@@ -87,11 +88,11 @@ def chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def is_paged(tensor: Tensor) -> bool:
-    return paged.owner_of(tensor) is not None
+    return any_paged([tensor])
 
 
 def has_pages(model: nn.Module) -> bool:
-    return any(map(is_paged, model.parameters()))
+    return any_paged(model.parameters())
 
 
 def page_of(tensor: Tensor) -> Hashable:

@@ -1,7 +1,7 @@
 """Counts the persistent memory between steps: weights, gradients and optimizer state."""
 
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, filterfalse
@@ -12,19 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from snugfit._torch import settings
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import storage_key
 from snugfit.backends import backend_for
 from snugfit.backends.allocator import Addresses
 from snugfit.capture import paged
 from snugfit.capture.model_state import ModelState, gradients_of, modules_of, weights_of
-from snugfit.capture.quantised import scales_of
+from snugfit.capture.quantised import is_wrapper, parts_of, scales_of
 from snugfit.capture.tensors import bytes_by_storage, has_data, is_plain, storages_in, tensors_in
+from snugfit.engine.optimizer_state import State, state_of
 from snugfit.graph import Site
 from snugfit.units import MiB
 
-_GUESSED_STATES = 2  # Adam's, for an optimizer that cannot be tried out
 _AT_ONCE = 3  # tensors of a page's size, in an op that updates it or adds to its gradient
 _IN_TILES = 10 * MiB  # enough for the same, if that op is tiled
 _PASSES = (3, 8, 20)  # over a weight's bytes in an update: SGD's, with momentum, and Adam's
@@ -55,7 +54,7 @@ class _Stepper(NamedTuple):
     """What is known of one optimizer."""
 
     is_named: bool  # all of its state counts, also that of other models' weights
-    states: dict[int, int]  # for each weight, by parameter group
+    states: dict[int, State]  # by parameter group
 
 
 class Footprint:
@@ -124,7 +123,8 @@ class Footprint:
         return next((f"{type(it).__name__} (L-BFGS)" for it in found), None)
 
     def standing(self) -> dict[Tensor, Site]:
-        """Returns the weights, then their gradients, then the optimizers' state."""
+        """Returns the weights, then their gradients, then the optimizers' state. The parts of
+        those that are wrappers come last."""
         named = (pair for root in self.roots for pair in root.named_parameters())
         weights: dict[Tensor, Site] = {w: Site(name.rpartition(".")[0]) for name, w in named}
         found = dict(weights)
@@ -133,13 +133,16 @@ class Footprint:
             for optimizer in self._optimizers:
                 for weight, site in weights.items():
                     found |= dict.fromkeys(tensors_in(optimizer.state.get(weight)), site)
+        for wrapper in [*filter(is_wrapper, found)]:
+            found |= dict.fromkeys(parts_of([wrapper]), found[wrapper])
         return found
 
     def multiples(self, trains: bool) -> Iterator[tuple[Tensor, int, int | None]]:
-        """Yields each weight with its counts of gradients and states (None if not updated)."""
+        """Yields each weight with its count of gradients, and its bytes of state (None if it is not
+        updated)."""
         states: Counter[Tensor] = Counter()
-        for _, group, copies in self._groups():
-            states.update(dict.fromkeys(group["params"], copies))
+        for _, group, state in self._groups():
+            states.update({p: state.nbytes(p) for p in group["params"] if p.requires_grad})
         untrained = {p for root in self._untrained for p in root.parameters()}
         for weight in dict.fromkeys(p for root in self.roots for p in root.parameters()):
             count = states.get(weight) if weight.requires_grad else None
@@ -184,13 +187,13 @@ class Footprint:
         state = self._bytes([*gradients, *_tensors_in_state(states)])
         (buckets, to_come), pages_to_come = self.for_ranks(state), 0
         owners = [*map(paged.owner_of, parameters)]
-        fixed = buffers + scales_of(parameters)
+        fixed = buffers + scales_of(parameters, lambda: modules_of(self.roots))
         weights = self._bytes([*compress(parameters, map(not_, owners)), *fixed])
         pages = {id(p): p.nbytes for p in compress(parameters, owners) if p.requires_grad}
         own = set(map(id, parameters if groups else ()))
         workspace = _AT_ONCE * max(pages.values(), default=0)
         workspace = min(workspace, _IN_TILES) if self._may_tile else workspace
-        for optimizer, group, copies in groups:
+        for optimizer, group, kept in groups:
             trained = [p for p in group["params"] if id(p) in own and p.requires_grad]
             sizes = [
                 weights.get(storage_key(p), 0) if is_plain(p) else sum(self._bytes([p]).values())
@@ -198,12 +201,14 @@ class Footprint:
             ]
             for weight, size in zip(trained, sizes, strict=True):
                 if not optimizer.state.get(weight):
-                    to_come += copies * size
-                    pages_to_come += copies * pages.get(id(weight), 0)
+                    to_come += kept.nbytes(weight) if size else 0
+                    pages_to_come += kept.nbytes(weight) if id(weight) in pages else 0
             at_once = not backend_for(self._device).shares_ram
-            workspace = max(workspace, update_of(group, copies, sizes, at_once).workspace)
+            itemsize = trained[0].itemsize if trained else 1
+            workspace = max(workspace, update_of(group, kept, sizes, at_once, itemsize).workspace)
             if group.get("fused"):  # it has no access rule
-                workspace = max([workspace, *((2 + copies) * pages.get(id(p), 0) for p in trained)])
+                copies = 2 + kept.copies
+                workspace = max([workspace, *(copies * pages.get(id(p), 0) for p in trained)])
         return PersistentMemory(
             weights,
             buckets + sum(n for key, n in state.items() if key not in on_tape),
@@ -215,7 +220,8 @@ class Footprint:
 
     def _addresses(self) -> list[int]:
         buffers = (buffer for root in self.roots for buffer in root.buffers())
-        scales = scales_of(weight for root in self.roots for weight in root.parameters())
+        weights = (weight for root in self.roots for weight in root.parameters())
+        scales = scales_of(weights, lambda: modules_of(self.roots))
         tensors = filterfalse(paged.owner_of, (*self.standing(), *buffers, *scales))
         with no_torch_function():
             made = (t for t in tensors if not torch.nn.parameter.is_lazy(t))
@@ -223,14 +229,14 @@ class Footprint:
         return [storage.data_ptr() for storage in storages if has_data(storage)]
 
     def _bytes(self, tensors: Iterable[Tensor]) -> dict[int, int]:
-        return bytes_by_storage(filterfalse(paged.owner_of, tensors), self._device)
+        return bytes_by_storage(filterfalse(paged.owner_of, parts_of(tensors)), self._device)
 
-    def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any], int]]:
-        """Yields each parameter group with its optimizer, and its count of states for a weight."""
+    def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any], State]]:
+        """Yields each parameter group with its optimizer, and the state that its weights get."""
         for optimizer, stepper in list(self._optimizers.items()):
             for number, group in enumerate(optimizer.param_groups):
                 if number not in stepper.states:
-                    stepper.states[number] = states_per_weight(optimizer, group, self._device)
+                    stepper.states[number] = state_of(optimizer, group, backend_for(self._device))
                 yield optimizer, group, stepper.states[number]
 
 
@@ -242,12 +248,18 @@ def _tensors_in_state(states: list[Any]) -> list[Tensor]:
     return [item for item in items if type(item) is Tensor] + list(tensors_in(others))
 
 
-def update_of(group: dict[str, Any], states: int, sizes: list[int], at_once: bool) -> Update:
-    """Estimates a group's update. `at_once` is whether the device defaults to `foreach`."""
-    total = sum(sizes)
+def update_of(
+    group: dict[str, Any], state: State, sizes: list[int], at_once: bool, itemsize: int
+) -> Update:
+    """Estimates a group's update. `at_once` is whether the device defaults to `foreach`, and
+    `itemsize` is that of the weights."""
+    total, states = sum(sizes), state.copies
     if "snugfit_temporaries" in group:  # it stands for another library's optimizer
         of_all, of_largest = group["snugfit_temporaries"]
         workspace = of_all * total + of_largest * max(sizes, default=0)
+        return Update(states * total, workspace, _PASSES[2] * total)
+    if state.temporaries is not None:
+        workspace = state.temporaries * max(sizes, default=0) // itemsize
         return Update(states * total, workspace, _PASSES[2] * total)
     if group.get("fused"):
         return Update(states * total, 0, (3 + 2 * states) * total)
@@ -258,25 +270,3 @@ def update_of(group: dict[str, Any], states: int, sizes: list[int], at_once: boo
     else:
         workspace = (min(temporaries, 2) + decays) * max(sizes, default=0)
     return Update(states * total, workspace, _PASSES[min(states, 2)] * total)
-
-
-def states_per_weight(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> int:
-    """Returns an optimizer's state tensors per weight, from one step of a copy on a tiny one."""
-    try:
-        with settings.bare(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            weight = torch.ones(3, 5, device=device, requires_grad=True)
-            weight.grad = torch.ones_like(weight)
-            twin = object.__new__(type(optimizer))
-            groups = [{**group, "params": [weight]}]
-            twin.__setstate__(
-                {
-                    "defaults": {**optimizer.defaults},
-                    "state": defaultdict(dict),
-                    "param_groups": groups,
-                }
-            )
-            step = type(optimizer).step
-            getattr(step, "__wrapped__", step)(twin)  # past the user's hooks
-    except Exception:
-        return _GUESSED_STATES
-    return sum(tensor.shape == weight.shape for tensor in tensors_in(twin.state[weight]))

@@ -15,8 +15,8 @@ from snugfit._torch import autograd, settings
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.modules import parameter_table, set_parameter_table
 from snugfit.backends import KINDS, backend_for, supported
-from snugfit.capture import paged
 from snugfit.capture.operators import tensors_among
+from snugfit.capture.paged_parts import any_paged
 from snugfit.capture.tensors import tensors_in
 from snugfit.engine.memory_tracker import StepStats
 from snugfit.engine.options import Options, device_of
@@ -272,7 +272,7 @@ class Block:
         try:
             session.materialize_stand_ins()
             for fitting in [it for root in roots for it in map(fitting_of, root.modules()) if it]:
-                if any(paged.owner_of(weight) for weight in fitting.model.parameters()):
+                if any_paged(fitting.model.parameters()):
                     _hand_over(session, fitting)
             try:
                 with session.idle():

@@ -13,6 +13,8 @@ from snugfit._torch.modes import is_recording
 from snugfit._torch.modules import convert_tensors
 from snugfit.backends import KINDS, backend_for, supported
 from snugfit.capture.paged import owner_of
+from snugfit.capture.paged_parts import any_paged
+from snugfit.capture.quantised import parts_of
 from snugfit.capture.tensors import bytes_by_storage, tensors_in
 from snugfit.engine.options import Options, device_of
 from snugfit.engine.profiler import Profiler
@@ -85,7 +87,7 @@ class Fitting:
     def install(self) -> None:
         for part in self.model.modules():
             fitting = _fitting_with(part)
-            if part not in self.roots and fitting and any(map(owner_of, part.parameters())):
+            if part not in self.roots and fitting and any_paged(part.parameters()):
                 fitting.release()
                 self._parts.append(part)
         for module in *self.roots, *self._parts:
@@ -220,7 +222,8 @@ def target_of(convert: Function, device: torch.device) -> torch.device | None:
 
 def refuse_if_too_large(model: nn.Module, device: torch.device) -> None:
     """Raises `BudgetError` if the unpaged weights do not fit, before a move fails half way."""
-    away = [t for t in (*model.parameters(), *model.buffers()) if not (owner_of(t) or t.is_meta)]
+    tensors = parts_of((*model.parameters(), *model.buffers()))
+    away = [tensor for tensor in tensors if not (owner_of(tensor) or tensor.is_meta)]
     places = {tensor.device for tensor in away} - {device}
     needed = sum(sum(bytes_by_storage(away, place).values()) for place in places)
     if needed > (free := backend_for(device).available_bytes()):

@@ -20,6 +20,7 @@ from snugfit.engine.live_eviction import kept_by_the_program
 from snugfit.errors import BudgetError
 from snugfit.fitting import active
 from snugfit.fitting.session import Session
+from snugfit.paging.trial_update import refuse_before_writing
 from snugfit.paging.updates import around_closure
 from snugfit.units import format_bytes
 
@@ -74,6 +75,8 @@ def step_within(
 
         args, kwargs = around_closure(resumed, args, kwargs)
         nbytes = 0 if is_recording() else _make_room(session, optimizer)
+        if session.pager.is_on and (limit := session.planning.limit) and not is_recording():
+            refuse_before_writing(optimizer, session.updates, limit)
         with session.tensor_code.room.measuring(nbytes):
             result = session.updates.step(optimizer, step, *args, **kwargs)
         if nbytes:

@@ -10,6 +10,7 @@ from torch import Tensor
 from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import storage_of
 from snugfit.capture import paged
+from snugfit.capture.quantised import parts_of
 from snugfit.capture.tape import Tape
 from snugfit.capture.tensors import bytes_by_storage, has_data
 from snugfit.engine.footprint import Footprint
@@ -73,18 +74,22 @@ class OffloadPolicy:
         total = pageable = to_store = largest = 0
         device, seen = self._tape.device, set[int]()
         for weight, gradients, states in self._footprint.multiples(trains):
-            is_page = self.is_pageable(weight) or paged.owner_of(weight)
-            found = bytes_by_storage([weight], weight.device if is_page else device)
-            own = sum(nbytes for key, nbytes in found.items() if key not in seen)
-            seen.update(found)
-            each = weight.nbytes if is_page else sum(found.values())
-            more = (gradients + (states or 0)) * each
-            total += own + more
-            if is_page:
-                pageable += own + more
-                stays = states is None and is_in_a_file(weight)
-                to_store += whole_blocks(own) * (not stays) + whole_blocks(more)
-                largest = max(largest, own * bool(gradients))
+            has_page = has_bytes = False
+            for part in parts_of([weight]):
+                is_page = self.is_pageable(part) or paged.owner_of(part)
+                found = bytes_by_storage([part], part.device if is_page else device)
+                own = sum(nbytes for key, nbytes in found.items() if key not in seen)
+                seen.update(found)
+                total, has_bytes = total + own, has_bytes or any(found.values())
+                if is_page:
+                    pageable, has_page = pageable + own, True
+                    to_store += whole_blocks(own) * (states is not None or not is_in_a_file(part))
+                    largest = max(largest, own * bool(gradients))
+            if has_page or has_bytes:
+                more = gradients * weight.numel() * weight.itemsize + (states or 0)
+                total += more
+                pageable += more * has_page
+                to_store += whole_blocks(more) * has_page
         return Sizes(total, pageable, to_store, largest)
 
     def must_page(self, trains: bool) -> bool:
@@ -135,7 +140,7 @@ class OffloadPolicy:
         if sizes.total < _LIGHT * self._planning.capacity:
             return ""
         kinds: Counter[str] = Counter()
-        for weight, *_ in self._footprint.multiples(trains):
+        for weight in parts_of(weight for weight, *_ in self._footprint.multiples(trains)):
             if not (torch.nn.parameter.is_lazy(weight) or paged.can_be_paged(weight)):
                 name = f"{type(weight).__module__.partition('.')[0]}'s {type(weight).__name__}"
                 kinds[name] += sum(bytes_by_storage([weight], self._tape.device).values())
@@ -154,5 +159,5 @@ class OffloadPolicy:
 
 
 def is_in_a_file(weight: Tensor) -> bool:
-    owner = paged.owner_of(weight)
-    return bool(owner and owner.tier_of(weight) == FILES)
+    owners = ((part, paged.owner_of(part)) for part in parts_of([weight]))
+    return any(owner and owner.tier_of(part) == FILES for part, owner in owners)

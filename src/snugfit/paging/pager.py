@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from snugfit._torch import settings
 from snugfit._torch.distributed import unwrap_broadcast
 from snugfit.capture import aliases, paged
+from snugfit.capture.paged_parts import stop_watching
 from snugfit.capture.tensors import bytes_by_storage
 from snugfit.engine.driver import Driver
 from snugfit.engine.footprint import Footprint
@@ -125,3 +126,4 @@ class Pager:
         self._tape.set_paging(False)
         self._was_needed = False
         unwrap_broadcast(self.pages)
+        stop_watching(self.pages)

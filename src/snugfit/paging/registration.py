@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from snugfit import system
 from snugfit._torch.tensors import base_of, key_of, storage_key, storage_of, storage_users
 from snugfit.capture import adoption, aliases, paged
+from snugfit.capture.paged_parts import watch_wrappers
 from snugfit.capture.regions import region_of
 from snugfit.capture.sharing import may_be_exported
 from snugfit.capture.tensors import Layout, cloned, has_data, tensors_on
@@ -48,6 +49,7 @@ class Registration:
         """Pages each large weight, gradient and state tensor that is not yet this owner's page."""
         groups: Groups = defaultdict(list)
         sites, known = self._footprint.standing(), len(self._tape.slots)
+        watch_wrappers(sites, self._pages)
         self._pages.given.review(filter(paged.can_be_paged, sites), self._tape.storage_references)
         for tensor in filter(paged.can_be_paged, sites):
             is_own = paged.owner_of(tensor) is self._pages and self._tape.page_of(tensor)
@@ -103,7 +105,9 @@ class Registration:
 
     def claim_all(self) -> None:
         """Makes the gradients and state that are being recorded pages from the start."""
-        for tensor in self._footprint.standing() if self._tape.is_paging else ():
+        standing = self._footprint.standing() if self._tape.is_paging else {}
+        watch_wrappers(standing, self._pages)
+        for tensor in standing:
             self.claim(tensor)
 
     def claim(self, tensor: Tensor) -> None:

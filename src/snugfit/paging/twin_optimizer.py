@@ -1,4 +1,4 @@
-"""An optimizer like the user's, for the twins of its weights, whose step is only recorded."""
+"""An optimizer like the user's, for the twins of its weights, which can step and change none."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from snugfit.capture.operators import NUMBERS
 from snugfit.capture.recorder import UpdateRecorder
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape import SyncPoint, Tape
 from snugfit.capture.tensors import Layout, has_data, map_tensors
-from snugfit.engine.footprint import states_per_weight
+from snugfit.engine.optimizer_state import states_per_weight
 from snugfit.errors import UnsupportedError
 
 Group = dict[str, Any]
@@ -34,7 +35,7 @@ def twin_of(optimizer: Optimizer, twins: Mapping[Tensor, Tensor]) -> Optimizer:
     ]
     if not any(group["params"] for group in groups):
         groups = [{**groups[0], "params": [*twins.values()]}]
-    return _like(optimizer, groups)
+    return with_groups(optimizer, groups)
 
 
 def step(optimizer: Optimizer) -> None:
@@ -58,6 +59,15 @@ def warmed(optimizer: Optimizer, device: torch.device) -> Optimizer:
     return substitute
 
 
+def needs_data(optimizer: Optimizer, device: torch.device) -> bool:
+    """Returns whether a step reads the values of weights, gradients or state from Python."""
+    try:
+        _first_states(optimizer, device)
+    except Exception as error:
+        return isinstance(error, UnsupportedError)
+    return False
+
+
 def like(tensor: Tensor) -> Tensor:
     """Returns a placeholder with the tensor's shape and strides.
 
@@ -69,9 +79,11 @@ def like(tensor: Tensor) -> Tensor:
     return layout.placeholder(layout.span)
 
 
-def _like(optimizer: Optimizer, groups: list[Group]) -> Optimizer:
-    """Settings may be tensors that a step changes, so they are copied."""
+def with_groups(optimizer: Optimizer, groups: list[Group]) -> Optimizer:
+    """Returns a twin with these groups. Settings may be tensors that a step changes, so they are
+    copied."""
     twin = object.__new__(type(optimizer))
+    vars(twin).update({name: it for name, it in vars(optimizer).items() if type(it) in NUMBERS})
     for group in groups:
         group |= {key: it.clone() for key, it in group.items() if isinstance(it, Tensor)}
     vars(twin).update(defaults={**optimizer.defaults}, state=defaultdict(dict), param_groups=groups)
@@ -91,7 +103,10 @@ def _first_states(optimizer: Optimizer, device: torch.device) -> dict[Tensor, An
     for group in optimizer.param_groups:
         layouts = {it: Layout.of(it) for it in group["params"] if it.requires_grad}
         samples = {layout: like(it).requires_grad_() for it, layout in layouts.items()}
-        trial, tape = _like(optimizer, [{**group, "params": [*samples.values()]}]), Tape(device)
+        trial, tape = (
+            with_groups(optimizer, [{**group, "params": [*samples.values()]}]),
+            Tape(device),
+        )
         recorder = UpdateRecorder(tape, Sites(), refuse, lambda tensor: tensor)
         with recorder.recording(), recorder:
             for sample in samples.values():
