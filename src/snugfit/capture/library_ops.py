@@ -33,6 +33,11 @@ def _in_float32(copies: int) -> Estimate:
     return lambda a: 4 * copies * max(a.p.numel, a.state1.numel) * (a.p.device.type == "cpu")
 
 
+def _in_bfloat16(a: Any) -> int:
+    """A CPU with AVX-512 infers in that type, on a weight that its layer has packed anew."""
+    return int(2 * (a.A.numel + a.A.numel // a.A.shape[-1] * a.shapeB[0]))
+
+
 def _widened(rows: Any, weight: Any) -> int:
     """Returns the bytes of an 8-bit product's sums. A CPU also copies those, and its operands."""
     sums = rows.numel // rows.shape[-1] * weight.shape[0]
@@ -47,6 +52,7 @@ _OPS = {
         lambda a: _widened(a.A, a.B), lambda a: 2 * a.A.numel * a.B.shape[0]
     ),
     "bitsandbytes::int8_mixed_scaled_mm": LibraryOp(lambda a: _widened(a.CA, a.CB)),
+    "bitsandbytes::gemv_4bit": LibraryOp(_in_bfloat16, _PRODUCT.flops),
     "bitsandbytes::dequantize_4bit": LibraryOp(),
     "bitsandbytes::dequantize_blockwise": LibraryOp(),
     "bitsandbytes::optimizer_update_32bit": LibraryOp(_in_float32(5)),
