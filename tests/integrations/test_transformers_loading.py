@@ -171,8 +171,8 @@ def test_quantisation_and_bad_options_are_refused_by_name(folder):
         from_pretrained(folder / "not looked for", methods="page")
     with pytest.raises(UnsupportedError, match="device_map cannot be used"):
         from_pretrained(folder, device_map="auto")
-    with pytest.raises(UnsupportedError, match=r"quantised weights \(bitsandbytes\)"):
-        from_pretrained(folder, quantization_config=transformers.BitsAndBytesConfig(True))
-    configure(folder, quantization_config={"quant_method": "torchao"})
-    with pytest.raises(UnsupportedError, match=r"quantised weights \(torchao\)"):
+    with pytest.raises(UnsupportedError, match=r"quantised weights \(gptq\)"):
+        from_pretrained(folder, quantization_config=transformers.GPTQConfig(4))
+    configure(folder, quantization_config={"quant_method": "awq"})
+    with pytest.raises(UnsupportedError, match=r"quantised weights \(awq\)"):
         from_pretrained(folder)

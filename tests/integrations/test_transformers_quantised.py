@@ -6,41 +6,76 @@ import torch
 import transformers
 from language_models import gpt2, llama, tokens
 from safetensors.torch import load_file, save_file
-from torchao.quantization import Int8WeightOnlyConfig
+from torchao.quantization import FqnToConfig, Int8WeightOnlyConfig, IntxWeightOnlyConfig, PerGroup
 from twins import assert_same
 
 import snugfit
 from snugfit.capture import paged
-from snugfit.errors import InputError, UnsupportedError
+from snugfit.capture.quantised import parts_of
+from snugfit.checkpoint.streaming import is_paged
+from snugfit.errors import InputError
 from snugfit.integrations.transformers import from_pretrained
+from snugfit.paging.offload_policy import is_in_a_file
 
 CONFIGS = {
-    "bitsandbytes's Params4bit": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True),
-    "bitsandbytes's Int8Params": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
-    "torchao's": lambda: transformers.TorchAoConfig(Int8WeightOnlyConfig()),
+    "bitsandbytes-4": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True),
+    "bitsandbytes-8": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
+    "torchao-8": lambda: transformers.TorchAoConfig(Int8WeightOnlyConfig()),
+    "torchao-4": lambda: transformers.TorchAoConfig(IntxWeightOnlyConfig(torch.int4, PerGroup(32))),
+    "torchao-tied": lambda: transformers.TorchAoConfig(
+        FqnToConfig(
+            {"re:.*_proj": Int8WeightOnlyConfig(), "model.embed_tokens": IntxWeightOnlyConfig()}
+        ),
+        include_input_output_embeddings=True,
+    ),
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", CONFIGS)
-def test_they_give_plain_results_and_are_not_saved(kind, tmp_path):
-    def run(fit):
-        base = transformers.LlamaForCausalLM.from_pretrained(
-            tmp_path, quantization_config=CONFIGS[kind](), device_map="cpu"
-        )
-        torch.manual_seed(0)
-        adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
-        model, losses = fit(peft.get_peft_model(base, adapter)).train(), []
-        for _ in range(2):
-            losses.append(model(tokens(), labels=tokens()).loss)
-            losses[-1].backward()
-        return model, (losses, [p.grad for p in model.parameters() if p.requires_grad])
+def tensors_of(model):
+    return {
+        name: [it.clone() for it in parts_of([tensor])]
+        for name, tensor in model.state_dict().items()
+    }
 
-    llama().save_pretrained(tmp_path)
-    model, got = run(lambda model: snugfit.fit(model, "64MiB"))
-    assert_same(got, run(lambda model: model)[1])
-    with pytest.raises(UnsupportedError, match=rf"q_proj.* is quantised \({kind}"):
-        snugfit.save(model, tmp_path / "out")
+
+def lora_gradients(base):
+    torch.manual_seed(0)
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(base, adapter).train()
+    (loss := model(tokens(), labels=tokens()).loss).backward()
+    return loss.detach(), [p.grad for p in model.parameters() if p.requires_grad]
+
+
+@pytest.mark.parametrize(
+    ("kind", "build"),
+    [
+        ("torchao-8", llama),
+        *(
+            pytest.param(kind, llama, marks=pytest.mark.slow)
+            for kind in CONFIGS
+            if kind != "torchao-8"
+        ),
+        pytest.param("bitsandbytes-8", gpt2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_is_quantised_saved_and_loaded_paged(kind, build, tmp_path):
+    source = llama(tie_word_embeddings=True) if kind == "torchao-tied" else build()
+    source.save_pretrained(full := tmp_path / "full")
+    plain = plainly(full, quantization_config=CONFIGS[kind]())
+    want = tensors_of(plain)
+    model = from_pretrained(full, "6MiB", quantization_config=CONFIGS[kind]())
+    assert all(is_paged(it) for it in model.parameters() if it.dim() == 2)
+    assert_same(tensors_of(model), want)
+    snugfit.save(model, tmp_path / "saved")
+    model.save_pretrained(tmp_path / "shards", max_shard_size="1MB")
+    for folder in "saved", "shards":
+        assert_same(tensors_of(plainly(tmp_path / folder)), want)
+    plain.save_pretrained(tmp_path / "theirs")
+    model = from_pretrained(tmp_path / "theirs", "6MiB")
+    assert all(is_in_a_file(it) for it in model.parameters() if it.dim() == 2)
+    assert_same(tensors_of(model), want)
+    assert_same(lora_gradients(model), lora_gradients(plain))
+    assert snugfit.report(model).measured_peak <= 6 * 2**20
 
 
 def four_bit(nested=True):
@@ -95,5 +130,5 @@ def test_a_quantised_file_without_its_scales_is_refused(tmp_path):
     plainly(tmp_path, quantization_config=four_bit()).save_pretrained(folder := tmp_path / "4")
     state = load_file(file := folder / "model.safetensors")
     save_file({k: it for k, it in state.items() if "1.mlp.up_proj.weight." not in k}, file)
-    with pytest.raises(InputError, match=r"4-bit weight .*1\.mlp\.up_proj"):
+    with pytest.raises(InputError, match=r"quantised weight .*1\.mlp\.up_proj"):
         from_pretrained(folder, "4MiB")

@@ -121,6 +121,10 @@ def change_class(tensor: Tensor, kind: type[Tensor]) -> None:
         tensor.__class__ = _MARKED[kind]
 
 
+def plain_class(tensor: Tensor) -> type[Tensor]:
+    return _PLAIN.get(type(tensor), type(tensor))  # type: ignore[no-any-return]
+
+
 def disown(tensor: Tensor) -> None:
     unmark(tensor)
     vars(tensor).pop(_OWNER, None)
@@ -164,10 +168,10 @@ class Paged(Tensor):
                 copies[key] = vars(self)[_OWNER].read(self)
             copy = Layout.of(self).on(copies[key]).requires_grad_(self.requires_grad)
         copy = Parameter(copy, self.requires_grad) if type(self) is PagedParameter else copy
-        if is_packed(plain := _PLAIN.get(type(self), Tensor)):
+        if is_packed(plain := plain_class(self)):
             copy.__class__ = plain
         memo[id(self)] = copy
-        vars(copy).update(deepcopy(_attributes(self), memo))
+        vars(copy).update(deepcopy(attributes(self), memo))
         return copy
 
     def __copy__(self) -> Any:
@@ -192,7 +196,7 @@ class PagedParameter(Paged, Parameter):
         return view
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        parts = self.data, self.requires_grad, OrderedDict[Any, Any](), _attributes(self)
+        parts = self.data, self.requires_grad, OrderedDict[Any, Any](), attributes(self)
         return rebuild_parameter, parts
 
 
@@ -212,7 +216,8 @@ for _kind in _PLAIN:
     ForkingPickler.register(_kind, _for_another_process)
 
 
-def _attributes(tensor: Tensor) -> dict[str, Any]:
+def attributes(tensor: Tensor) -> dict[str, Any]:
+    """Returns the attributes that a tensor would have if it were not paged."""
     return {name: item for name, item in vars(tensor).items() if name != _OWNER}
 
 

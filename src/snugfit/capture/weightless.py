@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from snugfit.capture.quantised import is_packed, is_wrapper
+
 Built = TypeVar("Built")
 _SERIES = {torch.linspace, torch.logspace, torch.arange, torch.tensor, torch.as_tensor}
 
@@ -42,7 +44,11 @@ def meta_copy(module: nn.Module) -> nn.Module:
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
-    empty = torch.empty_like(tensor, device="meta")
+    if is_wrapper(tensor) or is_packed(type(tensor)):  # a constructor may draw numbers for it
+        dtype = tensor.dtype if tensor.is_floating_point() else None
+        empty = torch.empty(tensor.shape, dtype=dtype, device="meta")
+    else:
+        empty = torch.empty_like(tensor, device="meta")
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(empty, tensor.requires_grad)
     return empty.requires_grad_(tensor.requires_grad)

@@ -30,6 +30,7 @@ def write_folder(
     shard_bytes: int,
     variant: str | None = None,
     pieces: Pieces = chunks,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes tensors as a model folder.
 
@@ -42,7 +43,7 @@ def write_folder(
         describe(Path(scratch))
         small = {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
     folder.mkdir(parents=True, exist_ok=True)
-    shards = _split(tensors, shard_bytes)
+    shards, metadata = _split(tensors, shard_bytes), metadata or {}
     with exclusive(folder / single_name(variant)):
         _sweep(folder, variant)
         like = _most_private(folder, variant)
@@ -52,9 +53,9 @@ def write_folder(
                 for name in [name for name in small if not (folder / name).exists()]:
                     _write(folder / name, small.pop(name), like)
                 if len(shards) == 1:
-                    write_tensors(folder / single_name(variant), tensors, {}, pieces, like)
+                    write_tensors(folder / single_name(variant), tensors, metadata, pieces, like)
                 else:
-                    _write_shards(folder, shards, variant, pieces, like)
+                    _write_shards(folder, shards, metadata, variant, pieces, like)
                 for name, content in small.items():
                     _write(folder / name, content)
         finally:
@@ -82,6 +83,7 @@ def _split(tensors: Mapping[str, Tensor], most: int) -> list[dict[str, Tensor]]:
 def _write_shards(
     folder: Path,
     shards: list[dict[str, Tensor]],
+    metadata: Mapping[str, str],
     variant: str | None,
     pieces: Pieces,
     like: Path | None,
@@ -89,7 +91,7 @@ def _write_shards(
     ends = [f"-{at + 1:05}-of-{len(shards):05}{SUFFIX}" for at in range(len(shards))]
     is_taken = _in_use(folder, variant) & {stem(variant) + end for end in ends}
     files = [stem(variant) + (_OTHER if is_taken else "") + end for end in ends]
-    mark = {SAVE_ID: uuid.uuid4().hex}
+    mark = {**metadata, SAVE_ID: uuid.uuid4().hex}
     for file, shard in zip(files, shards, strict=True):
         write_tensors(folder / file, shard, mark, pieces, like)
     index = {

@@ -11,8 +11,9 @@ from torch import nn
 from snugfit.checkpoint.buffers import is_pretrained
 from snugfit.checkpoint.folders import SHARD_BYTES, write_folder
 from snugfit.checkpoint.layout import SUFFIX
+from snugfit.checkpoint.quantised import flattened
 from snugfit.checkpoint.shards import listed
-from snugfit.checkpoint.state import state_of, ties_in
+from snugfit.checkpoint.state import scales_in, state_of, ties_in
 from snugfit.checkpoint.writing import write_tensors
 from snugfit.distributed.parallel.shards import sharding_of
 from snugfit.engine.options import module_of
@@ -41,12 +42,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             f"this rank has only some rows of {listed(shards)}. Use snugfit.distributed.save, or "
             "full_state_dict."
         )
-    tensors = {names[0]: state[names[0]] for names in ties_in(state)}
+    kept, scales = {names[0] for names in ties_in(state)}, scales_in(state)
+    tensors, metadata = flattened({k: it for k, it in state.items() if scales.get(k, k) in kept})
     if target.is_dir() or not (target.exists() or target.suffix in (SUFFIX, *_OTHER_FORMATS)):
-        write_folder(target, tensors, partial(_describe, module), shard_bytes=SHARD_BYTES)
+        describe = partial(_describe, module)
+        write_folder(target, tensors, describe, shard_bytes=SHARD_BYTES, metadata=metadata)
     elif target.suffix == SUFFIX:
         target.parent.mkdir(parents=True, exist_ok=True)
-        write_tensors(target.resolve(), tensors, {})
+        write_tensors(target.resolve(), tensors, metadata)
     else:
         raise InputError(f"cannot save to {target}: give a folder, or a name that ends in {SUFFIX}")
 

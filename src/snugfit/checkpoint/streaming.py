@@ -15,6 +15,7 @@ from snugfit.capture import adoption, paged
 from snugfit.capture.paged_parts import any_paged
 from snugfit.capture.tensors import Layout, is_ordinary
 from snugfit.fitting.fitted import fitting_of
+from snugfit.fitting.session import Session
 from snugfit.graph import Site
 from snugfit.paging.offload_policy import SMALLEST_PAGE
 from snugfit.paging.pages import Pages
@@ -35,15 +36,30 @@ class Stored(NamedTuple):
     dtype: torch.dtype
 
 
-def fill(model: nn.Module, sources: Mapping[Tensor, Stored]) -> None:
-    """Fills a model's tensors from files. The tensors stay the same objects, and keep their types.
-    Large parameters become pages, which are read from their files whenever they are needed."""
-    files = {path: WeightFile(path) for path in {stored.path for stored in sources.values()}}
-    if not (fitting := fitting_of(model)):
-        fitting = fitting_of(api.fit(model))
+def session_of(model: nn.Module) -> Session:
+    """Returns the session of a model, which is fitted to "auto" if it is not fitted yet."""
+    fitting = fitting_of(model) or fitting_of(api.fit(model))
     assert fitting
-    session, reader = fitting.session(), Files()
+    return fitting.session()
+
+
+def page_weights(model: nn.Module) -> None:
+    """Pages the large weights that a model has been given in memory."""
+    with (session := session_of(model)).idle():
+        session.driver.tape.set_paging(True)
+        session.pager.review(trains=False)
+
+
+def fill(
+    model: nn.Module, sources: Mapping[Tensor, Stored], new: Mapping[Tensor, str] | None = None
+) -> None:
+    """Fills a model's tensors from files. The tensors stay the same objects, and keep their types.
+    Large parameters become pages, which are read from their files whenever they are needed. So do
+    the `new` tensors, which are going to be, or to be in, the parameters of these names."""
+    files = {path: WeightFile(path) for path in {stored.path for stored in sources.values()}}
+    session, reader = session_of(model), Files()
     names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+    names |= new or {}
     try:
         with session.idle(), torch.no_grad():
             for tensor, (path, offset, shape, dtype) in sources.items():

@@ -16,9 +16,8 @@ from snugfit.checkpoint.shards import find_tensors, listed, tensors_in
 from snugfit.engine.options import Budget, Size, read_options
 from snugfit.errors import BudgetError, InputError, UnsupportedError
 from snugfit.fitting import active
-from snugfit.fitting.fitted import fitting_of
-from snugfit.integrations.transformers.four_bit import FourBitLayers
 from snugfit.integrations.transformers.matching import fill_from_recipes, load_weights, match
+from snugfit.integrations.transformers.quantised import QuantisedLayers, refuse_unknown_method
 from snugfit.integrations.transformers.recipes import Recipe
 from snugfit.integrations.transformers.saving import stream_saves
 from snugfit.units import format_bytes
@@ -68,13 +67,9 @@ def from_pretrained(
         raise InputError(str(error)) from error  # transformers' way to say "not found"
     if model is not reader.model:
         raise UnsupportedError(f"{type(model).__name__} loads its weights in a way of its own")
-    fitting = fitting_of(fit(model, budget, **fit_options))
-    assert fitting
-    if reader.four_bit:
-        reader.four_bit.quantise_on(fitting.session().device)
-    fill_from_recipes(model, reader.recipes)
-    if reader.four_bit:
-        reader.four_bit.finish()
+    fill_from_recipes(fit(model, budget, **fit_options), reader.recipes)
+    if reader.quantised:
+        reader.quantised.fill()
     stream_saves(model)
     return model
 
@@ -86,23 +81,23 @@ class _Reader:
         self._budget, self._thread = budget, threading.current_thread()
         self.model: Any = None
         self.recipes: dict[str, Recipe] = {}
-        self.four_bit: FourBitLayers | None = None
+        self.quantised: QuantisedLayers | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_ours = self.model is None and threading.current_thread() is self._thread
         return (self._read if is_ours else load_weights)(*args, **kwargs)
 
     def _read(self, model: Any, _: object, files: list[str], config: Any) -> tuple[Any, None]:
-        _refuse_quantised(getattr(model.config, "quantization_config", None))
+        refuse_unknown_method(getattr(model.config, "quantization_config", None))
         self.model = model
         stored = tensors_in(Path(file).absolute() for file in files)
         if config.hf_quantizer:
-            self.four_bit = FourBitLayers(model)
-            self.recipes, info = self.four_bit.match(stored, config)
+            self.quantised = QuantisedLayers(model, config.hf_quantizer)
+            self.recipes, info = self.quantised.match(stored, config)
         else:
             self.recipes, info = match(model, stored, config)
         what = f"{config.pretrained_model_name_or_path} has no weights for"
-        if not self.recipes:
+        if not (self.recipes or (self.quantised and self.quantised.has_weights)):
             raise InputError(f"{what} {type(model).__name__}: it has {listed(stored)}")
         new = sorted(info.missing_and_mismatched() - model.all_tied_weights_keys.keys())
         needed = sum(model.get_parameter_or_buffer(name).nbytes for name in new)
@@ -150,26 +145,13 @@ def _named_class(where: str, options: dict[str, Any]) -> Any:
                 f"{error}\nFor a model with code of its own, also give snugfit a model_class, "
                 "such as AutoModelForCausalLM."
             ) from error
-    _refuse_quantised(getattr(config, "quantization_config", None))
+    refuse_unknown_method(getattr(config, "quantization_config", None))
     file = f"{where}/config.json"
     return class_for(transformers, file, {"architectures": config.architectures}, config)
 
 
 def _refuse_options(options: dict[str, Any]) -> None:
-    _refuse_quantised(options.get("quantization_config"))
+    refuse_unknown_method(options.get("quantization_config"))
     for key, why in _REFUSED.items():
         if options.get(key):
             raise UnsupportedError(f"{key} cannot be used here, since snugfit {why}")
-
-
-def _refuse_quantised(config: Any) -> None:
-    if config:
-        fields = config if isinstance(config, dict) else vars(config)
-        if fields.get("load_in_4bit") or fields.get("_load_in_4bit"):
-            return
-        method = fields.get("quant_method", "an unknown method")
-        raise UnsupportedError(
-            f"quantised weights ({getattr(method, 'value', method)}) cannot be paged. Use the "
-            "model in full precision or in bitsandbytes' 4 bits; or, if they fit, load them with "
-            "transformers' own from_pretrained, and call snugfit.fit."
-        )

@@ -43,11 +43,12 @@ class Recipe(Tensor):
         recipe.step, recipe.source = _Step(_whole, (source,), {}), source
         return recipe
 
-    def then(self, function: Callable[[Tensor], Tensor], like: Tensor) -> "Recipe":
-        """Returns the recipe of a function of this, whose result is `like` a meta tensor."""
-        recipe = like.as_subclass(Recipe)
-        recipe.step = _Step(function, (self,), {})
-        return recipe
+    def stored(self) -> Iterator[Stored]:
+        """Yields the tensors in files that it is made of."""
+        waiting = [self.step]
+        while waiting:
+            waiting += (step := waiting.pop()).inputs()
+            yield from (item for item in step.args if isinstance(item, Stored))
 
     @classmethod
     def __torch_function__(
