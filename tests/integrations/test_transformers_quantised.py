@@ -1,7 +1,12 @@
 """Quantised models, against transformers' own loading and no snugfit."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from language_models import gpt2, llama, tokens
@@ -132,3 +137,35 @@ def test_a_quantised_file_without_its_scales_is_refused(tmp_path):
     save_file({k: it for k, it in state.items() if "1.mlp.up_proj.weight." not in k}, file)
     with pytest.raises(InputError, match=r"quantised weight .*1\.mlp\.up_proj"):
         from_pretrained(folder, "4MiB")
+
+
+@pytest.mark.slow
+def test_the_qlora_example_makes_the_adapter_of_plain_trl(tmp_path, monkeypatch, capsys):
+    trl = pytest.importorskip("trl")
+    llama().save_pretrained(tmp_path)
+    letters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(letters), eos_token="\0"
+    )
+    tokenizer.chat_template = "{% for it in messages %}{{ it.role }}: {{ it.content }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    options = f"--budget 16MiB --length 256 --steps 2 --out {tmp_path / 'adapter'}"
+    monkeypatch.setattr(sys, "argv", ["qlora.py", str(tmp_path), *options.split()])
+    torch.manual_seed(0)
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples/qlora.py"))
+    assert "LoRA of rank 16" in capsys.readouterr().out
+    report = snugfit.report((fitted := names["trainer"]).model)
+    assert report.measured_peak <= report.budget < report.plain_peak
+
+    def base():
+        return plainly(tmp_path, quantization_config=names["four_bit"])
+
+    torch.manual_seed(0)
+    plain = trl.SFTTrainer(
+        base(), fitted.args, train_dataset=fitted.train_dataset, peft_config=names["lora"]
+    )
+    plain.train()
+    loaded = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
+    got, want = map(peft.get_peft_model_state_dict, (loaded, plain.model))
+    assert all(tensor.any() for tensor in got.values())
+    torch.testing.assert_close(got, want, rtol=0, atol=0, check_dtype=False)

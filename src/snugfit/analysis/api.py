@@ -43,6 +43,8 @@ def plan(
     optimizer: Optimizer | str | None = None,
     dtype: torch.dtype | str | None = None,
     inference: bool = False,
+    quantization: Any = None,
+    lora: Any = None,
     methods: Iterable[str] | None = None,
     host_budget: Size | None = None,
     disk_budget: Size | None = None,
@@ -57,17 +59,21 @@ def plan(
         model: a module, or its name as `snugfit plan` takes it, such as "timm:resnet50".
         args: its arguments, or their shapes as text, such as "1x3x224x224".
         device: "cpu", "cuda", a preset such as "h100", or a device file.
-        optimizer: one, or the name of one of torch's, such as "adamw".
+        optimizer: one, or the name of one of torch's, such as "adamw"; or "adamw8bit".
         dtype: plans as if the floating weights and inputs had this type.
         inference: the forward pass alone, in eval mode and with no gradients.
+        quantization: plans a model of transformers as if it were quantised: "nf4", "fp4", "int8",
+            a `BitsAndBytesConfig` or a `TorchAoConfig`.
+        lora: plans it with only adapters trained: their rank, or a `peft.LoraConfig`.
         measure: times each kernel on a real device, in place of the roofline.
         sweep: adds plans for a range of budgets.
-        largest: "batch" or "side": plans the largest input that fits, in place of this one.
+        largest: "batch", "context" or "side": plans the largest such input that fits, in place of
+            this one.
 
     The other options are those of `fit`, but the slower tiers may be larger than this machine's.
     """
-    if largest not in (None, "batch", "side"):
-        raise InputError(f'largest={largest!r}: expected "batch" or "side"')
+    if largest not in (None, "batch", "context", "side"):
+        raise InputError(f'largest={largest!r}: expected "batch", "context" or "side"')
     if device is None:
         found = device_of(model) if isinstance(model, nn.Module) else None
         device = found if found and found.type != "meta" else "cpu"
@@ -79,7 +85,8 @@ def plan(
         budget, methods, None, host_budget, disk_budget, write_price, has_disk=not is_virtual
     )
     with ExitStack() as stack:
-        name, job = stack.enter_context(requested(model, args, kwargs, dtype, inference))
+        request = requested(model, args, kwargs, dtype, inference, quantization, lora)
+        name, job = stack.enter_context(request)
         if isinstance(place, Hardware):
             target, options = virtual_target(place, options), within_memory(options, place)
         else:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from snugfit._torch import settings
+from snugfit._torch.dispatch import no_torch_function
+from snugfit.analysis import quantised_twins
 from snugfit.analysis.bookkeeping import flush
 from snugfit.analysis.null_driver import NullDriver
 from snugfit.analysis.paged_step import PagedStep
@@ -19,6 +21,7 @@ from snugfit.capture import cuda_emulation, paged
 from snugfit.capture.call import capture
 from snugfit.capture.model_state import ModelState
 from snugfit.capture.program import PlanRequest
+from snugfit.capture.quantised import is_packed, is_wrapper, scales_of, with_parts
 from snugfit.capture.rollback import Rollback
 from snugfit.capture.saving import Saver
 from snugfit.capture.sites import Sites
@@ -115,7 +118,13 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
             hollowed[tensor] = _hollow(_converted(tensor, job.dtype), device, least)
         return hollowed[tensor]
 
+    def part(tensor: Tensor) -> Tensor:
+        with no_torch_function():  # so the twin is a plain tensor
+            return _hollow(tensor, device, _TINY, _TINY).detach()
+
     def weight(parameter: Tensor) -> Tensor:
+        if is_wrapper(parameter) or is_packed(type(parameter)):
+            return with_parts(parameter, part).requires_grad_(parameter.requires_grad)
         there = hollow(parameter, _TINY)
         # The recorder would let an update change a single number at once.
         twin = there.detach().clone() if there.numel() == 1 else there.detach()
@@ -132,14 +141,16 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
         return torch.func.functional_call(model, weights, tuple(map(read, args)), named)
 
     weights = {name: weight(tensor) for name, tensor in model.named_parameters()}
+    quantised_twins.add_scales(model, weights, part)
+    scales = scales_of(weights.values(), list)
     weights |= {name: hollow(t) for name, t in (*model.named_buffers(), *_meta_attributes(model))}
     args, kwargs = tuple(map(prepared, job.args)), {k: prepared(v) for k, v in job.kwargs.items()}
     inputs = [*args, *kwargs.values()]
-    persistent = _count(job, weights, device)
+    persistent = _count(job, weights, scales, device)
     driver = NullDriver(
         machine, planning, lambda it: pager.footprint.persistent(it) if pager.is_on else persistent
     )
-    pager: PagedStep = PagedStep(driver, model, weights, job.optimizer, job.training)
+    pager: PagedStep = PagedStep(driver, model, weights, scales, job.optimizer, job.training)
     pager.footprint.count_buckets(lambda _: (0, job.for_ranks))
     driver.free_memory_with(pager.start)
     if machine.backend.shares_ram:
@@ -150,6 +161,7 @@ def recorded(job: Job, machine: Machine, planning: Planning) -> Iterator[Recordi
     tape.begin_call(*filterfalse(lambda item: is_lazy(item, planning), inputs))
     is_emulated = machine.backend.is_virtual and not machine.backend.shares_ram
     try:
+        quantised_twins.prepare_layers(model, machine.backend.is_virtual)
         with (
             cuda_emulation.as_accelerator() if is_emulated else nullcontext(),
             nullcontext() if job.training else torch.no_grad(),
@@ -185,25 +197,30 @@ def _converted(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return shape.to(dtype).requires_grad_(tensor.requires_grad)
 
 
-def _hollow(tensor: Tensor, device: torch.device, least: int) -> Tensor:
-    """Returns the tensor if it is on the device and not paged, or else a placeholder for it."""
+def _hollow(
+    tensor: Tensor, device: torch.device, least: int, of_integers: int = _MOST_TOKENS
+) -> Tensor:
+    """Returns the tensor if it is on the device and not paged, or else a placeholder for it. A
+    tensor of up to `least` bytes is real, or of up to so many bytes `of_integers`."""
     if tensor.device == device and not paged.owner_of(tensor):
         return tensor
     layout = Layout.of(tensor)._replace(device=device)
     if paged.owner_of(tensor) or layout.span > (
-        least if tensor.is_floating_point() else _MOST_TOKENS
+        least if tensor.is_floating_point() else of_integers
     ):
         return layout.placeholder(layout.span).requires_grad_(tensor.requires_grad)
     small = torch.ones_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
     return small.detach().requires_grad_(tensor.requires_grad)
 
 
-def _count(job: Job, weights: dict[str, Tensor], device: torch.device) -> PersistentMemory:
+def _count(
+    job: Job, weights: dict[str, Tensor], scales: list[Tensor], device: torch.device
+) -> PersistentMemory:
     """Gradients that are there already stay in memory; the plan counts new ones itself."""
     kept = (weights[name].grad for name, _ in job.model.named_parameters())
     gradients = bytes_by_storage((grad for grad in kept if grad is not None), device)
     state, workspace = job.update[:2] if job.update else (0, None)
-    sizes = bytes_by_storage(weights.values(), device)
+    sizes = bytes_by_storage((*weights.values(), *scales), device)
     return PersistentMemory(sizes, sum(gradients.values()), state + job.for_ranks, workspace)
 
 

@@ -45,9 +45,9 @@ def largest(analyst: Analyst, job: Job, what: str) -> tuple[Job, Largest]:
     if analyst.budget == "min":
         raise InputError('the largest input needs a budget, and "min" is none')
     first = next(tensors_in((job.args, job.kwargs)), None)
-    if first is None or first.dim() < 1 + (what == "side"):
+    if first is None or first.dim() < 1 + (what != "batch"):
         raise InputError(f"the largest {what} needs an input tensor that has one; a shape will do")
-    axes = (0,) if what == "batch" else _sides(analyst, job, first)
+    axes = {"batch": (0,), "context": (1,)}.get(what) or _sides(analyst, job, first)
     given = max(first.shape[axis] for axis in axes)
     for unit in dict.fromkeys((gcd(given, _COARSEST) if len(axes) > 1 else 1, 1)):
         found = _search(analyst, job, what, axes, given, unit)

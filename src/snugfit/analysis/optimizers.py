@@ -6,6 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from snugfit.analysis.dry_run import Job
+from snugfit.analysis.models.failures import library
 from snugfit.engine.footprint import Update, update_of
 from snugfit.engine.optimizer_state import state_of
 from snugfit.errors import InputError
@@ -17,6 +18,7 @@ _KINDS = {
     if isinstance(kind, type) and issubclass(kind, Optimizer) and name not in ("Optimizer", "LBFGS")
 }
 _SETTINGS = {"momentum": ("sgd", {"momentum": 0.9})}
+_OF_BITSANDBYTES = {name.lower(): name for name in ("Adam8bit", "AdamW8bit", "Lion8bit")}
 
 
 def choose(optimizer: Optimizer | str | None) -> Optimizer | None:
@@ -47,10 +49,17 @@ def _named(name: str) -> Optimizer | None:
     word = name.strip().lower().removeprefix("torch.optim.")
     if word == "none":
         return None
+    if kind_name := _OF_BITSANDBYTES.get(word.replace("_", "")):
+        optim = library("bitsandbytes", f"optimizer {word}").optim
+        return getattr(optim, kind_name)([_any_weight()])  # type: ignore[no-any-return]
     word, settings = _SETTINGS.get(word, (word, {}))
     if word not in _KINDS:
-        names = sorted(["none", *_KINDS, *_SETTINGS])
+        names = sorted(["none", *_KINDS, *_SETTINGS, *_OF_BITSANDBYTES])
         guess = "".join(f" (did you mean {near}?)" for near in get_close_matches(word, names, 1))
         raise InputError(f"optimizer {name[:40]!r} is unknown{guess}; expected {', '.join(names)}")
     kind: type = _KINDS[word]
-    return kind([torch.zeros(3, 5, device="cpu", requires_grad=True)], **settings)  # type: ignore[no-any-return]
+    return kind([_any_weight()], **settings)  # type: ignore[no-any-return]
+
+
+def _any_weight() -> torch.Tensor:
+    return torch.zeros(3, 5, device="cpu", requires_grad=True)

@@ -16,9 +16,12 @@ from snugfit._torch.modules import buffer_table, parameter_table
 from snugfit.analysis.joined_plan import JoinedPlan
 from snugfit.analysis.null_driver import NullDriver
 from snugfit.analysis.pricing import Pricer
+from snugfit.analysis.quantised_twins import views_in
 from snugfit.capture import paged
 from snugfit.capture.backward_capture import record_pass
 from snugfit.capture.derivatives import Leaf
+from snugfit.capture.paged_parts import stop_watching
+from snugfit.capture.quantised import is_wrapper, parts_of
 from snugfit.capture.saving import Saver
 from snugfit.capture.tape import SyncPoint
 from snugfit.capture.tensors import tensors_in
@@ -55,17 +58,20 @@ class PagedStep:
         driver: NullDriver,
         model: nn.Module,
         twins: Mapping[str, Tensor],
+        scales: list[Tensor],
         optimizer: Optimizer | None,
         trains: bool,
     ) -> None:
-        """`twins` stand in for the model's tensors, by name."""
+        """`twins` stand in for the model's tensors, by name, and `scales` for bitsandbytes'."""
         self._driver, self._tape, self._trains = driver, driver.tape, trains
         named: Any = model.named_parameters()
         self._twins = {weight: twins[name] for name, weight in named}
+        self._parts = dict(zip(parts_of(self._twins), parts_of(self._twins.values()), strict=True))
         ordinary = {weight: it for weight, it in self._twins.items() if paged.can_be_paged(it)}
         self._optimizer = optimizer and twin_optimizer.twin_of(optimizer, ordinary)
         self._stepping: Optimizer | None = None
-        self._holder = _holder(model, twins, self._tape.device)  # the footprint refers to it weakly
+        # The footprint refers to it weakly.
+        self._holder = _holder(model, twins, scales, self._tape.device)
         machine, planning = driver.machine, driver.planning
         may_tile = "tile" in planning.methods
         optimizers = [self._optimizer] if self._optimizer else []
@@ -81,14 +87,14 @@ class PagedStep:
         """Pages what has to be paged before a call."""
         if self.is_on:
             return
-        for weight, twin in self._twins.items():
+        for weight, twin in self._parts.items():
             if owner := paged.owner_of(weight):
                 paged.mark(twin, cast(paged.Owner, _Elsewhere(owner.tier_of(weight))))
                 paged.unmark(twin)
         try:
             self._pager.review(self._trains, may_stop=True)
         finally:
-            for twin in self._twins.values():
+            for twin in self._parts.values():
                 if isinstance(paged.owner_of(twin), _Elsewhere):
                     paged.disown(twin)
         self._warm_up()
@@ -103,11 +109,12 @@ class PagedStep:
 
     def close(self) -> None:
         unwrap_broadcast(self._pager.pages)
+        stop_watching(self._pager.pages)
 
     def _warm_up(self) -> None:
         if not self.is_on:
             return
-        for weight, twin in self._twins.items():
+        for weight, twin in self._parts.items():
             if is_in_a_file(weight) and (slot := self._tape.page_of(twin)):
                 slot.value.copy = Copy(FILES, [])
         if self._optimizer and self._trains:
@@ -217,13 +224,17 @@ def _as_update(plan: Plan) -> Plan:
     return replace(plan, graph=plan.graph._replace(ops=tuple(ops)))
 
 
-def _holder(model: nn.Module, twins: Mapping[str, Tensor], device: torch.device) -> nn.Module:
+def _holder(
+    model: nn.Module, twins: Mapping[str, Tensor], scales: list[Tensor], device: torch.device
+) -> nn.Module:
     """Returns a module of the twins. A weight that cannot be paged is in it itself."""
     holder = nn.Module()
     parameters: Any = parameter_table(holder)
     for name, weight in model.named_parameters():
-        stays = weight.device == device and not paged.can_be_paged(weight)
+        stays = weight.device == device and not (paged.can_be_paged(weight) or is_wrapper(weight))
         parameters[name] = weight if stays else twins[name]
+    parameters.update(views_in(twins))
+    buffer_table(holder).update((f"scales.{at}", it) for at, it in enumerate(scales))
     buffer_table(holder).update(
         (name, twin) for name, twin in twins.items() if name not in parameters
     )

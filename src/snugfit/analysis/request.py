@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from snugfit.analysis import models
 from snugfit.analysis.dry_run import Job
 from snugfit.analysis.inputs import Input, parse_dtype, parse_input
+from snugfit.analysis.models.fine_tuning import prepared
 from snugfit.capture.sources import is_source
 from snugfit.errors import BudgetError, InputError, UnsupportedError
 
@@ -25,10 +26,13 @@ def requested(
     kwargs: dict[str, Any] | None,
     dtype: torch.dtype | str | None,
     inference: bool,
+    quantization: Any = None,
+    lora: Any = None,
 ) -> Iterator[tuple[str, Job]]:
     """Yields the model's name and a job. Given shapes, the model's errors are put down to them."""
     kind, subject = None if dtype is None else _floating(dtype), models.subject_for(model)
     _refuse_mistakes(subject.module, args)
+    subject = prepared(subject, quantization, lora, kind)
     with ExitStack() as stack:
         if (shapes := _shapes(args, is_named=not isinstance(model, nn.Module))) is None:
             args = (args,) if isinstance(args, Tensor) or is_source(args) else tuple(args)

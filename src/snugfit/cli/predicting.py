@@ -44,6 +44,9 @@ def _add_planning(parser: argparse.ArgumentParser) -> None:
     _add_step(parser, f"{_MODELS}; or a saved PLAN.json")
     # These have no defaults here, so that a saved plan can tell which were given.
     parser.add_argument("--optimizer", metavar="NAME", help="such as adamw or sgd (default: none)")
+    add = parser.add_argument_group("fine-tuning a model of transformers").add_argument
+    add("--lora", type=int, metavar="RANK", help="train only adapters, on all linear layers")
+    add("--quantization", type=str.lower, choices=["nf4", "fp4", "int8"], help="by bitsandbytes")
     add = parser.add_argument_group("memory").add_argument
     add("--budget", type=budget, help="such as 8GiB; auto (the default for PyTorch) or min")
     add("--methods", type=_methods, metavar="LIST", help="of offload,recompute,tile, or none")
@@ -51,7 +54,8 @@ def _add_planning(parser: argparse.ArgumentParser) -> None:
     add("--disk-budget", type=size, metavar="SIZE", help="the most disk to use; 0 for none")
     add = parser.add_argument_group("further questions").add_argument
     add("--sweep", action="store_true", help="time against budget")
-    add("--largest", type=str.lower, choices=["batch", "side"], help="the largest input that fits")
+    sizes = ["batch", "context", "side"]
+    add("--largest", type=str.lower, choices=sizes, help="the largest input that fits")
     add("--measure", action="store_true", help="time the kernels, on a real device")
     add = parser.add_argument_group("files").add_argument
     add("--html", metavar="FILE", type=path, help="a report that works offline")

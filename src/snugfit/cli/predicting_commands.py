@@ -21,7 +21,7 @@ _OF_A_STEP = "device", "dtype", "inference"
 _OF_A_PLAN = (
     *_OF_A_STEP,
     *("optimizer", "budget", "methods", "host_budget", "disk_budget"),
-    *("sweep", "largest", "measure"),
+    *("sweep", "largest", "measure", "lora", "quantization"),
 )
 _OF_A_TFLITE = "budget", "device", "sweep", "config"
 _WRITERS = {"save": Analysis.save, "html": Analysis.save_html, "dot": Analysis.save_dot}

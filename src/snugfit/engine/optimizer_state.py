@@ -48,7 +48,7 @@ class State(NamedTuple):
 
 def state_of(optimizer: Optimizer, group: Group, backend: Backend) -> State:
     """Quantised optimizers cannot be tried out, since they treat a tiny weight differently."""
-    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer) and _is_low_bit(inner):
+    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer) and is_low_bit(inner):
         optimizer = inner  # of accelerate's wrapper
     kinds = _kinds(optimizer)
     if ("bitsandbytes", "Optimizer8bit") in kinds:
@@ -87,7 +87,8 @@ def _kinds(optimizer: Optimizer) -> set[tuple[str, str]]:
     return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(optimizer).__mro__}
 
 
-def _is_low_bit(optimizer: Optimizer) -> bool:
+def is_low_bit(optimizer: Optimizer) -> bool:
+    """Returns whether an optimizer is one of bitsandbytes' or torchao's."""
     return any(library in ("bitsandbytes", "torchao") for library, _ in _kinds(optimizer))
 
 

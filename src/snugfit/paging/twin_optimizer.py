@@ -1,5 +1,6 @@
 """An optimizer like the user's, for the twins of its weights, which can step and change none."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from snugfit.capture.recorder import UpdateRecorder
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape import SyncPoint, Tape
 from snugfit.capture.tensors import Layout, has_data, map_tensors
-from snugfit.engine.optimizer_state import states_per_weight
+from snugfit.engine.optimizer_state import is_low_bit, states_per_weight
 from snugfit.errors import UnsupportedError
 
 Group = dict[str, Any]
@@ -84,10 +85,17 @@ def with_groups(optimizer: Optimizer, groups: list[Group]) -> Optimizer:
     copied."""
     twin = object.__new__(type(optimizer))
     vars(twin).update({name: it for name, it in vars(optimizer).items() if type(it) in NUMBERS})
+    if is_low_bit(optimizer):  # another's attributes may lead to the real weights
+        public = (name for name in vars(optimizer) if not name.startswith(("_", "step")))
+        vars(twin).update({name: _copied(getattr(optimizer, name)) for name in public})
     for group in groups:
         group |= {key: it.clone() for key, it in group.items() if isinstance(it, Tensor)}
     vars(twin).update(defaults={**optimizer.defaults}, state=defaultdict(dict), param_groups=groups)
     return twin
+
+
+def _copied(item: Any) -> Any:
+    return copy.copy(item) if isinstance(item, dict) else item
 
 
 def _first_states(optimizer: Optimizer, device: torch.device) -> dict[Tensor, Any]:

@@ -28,7 +28,7 @@ class Point(NamedTuple):
 class Largest(NamedTuple):
     """The largest input that fits a budget."""
 
-    what: str  # "batch" or "side"
+    what: str  # "batch", "context" or "side"
     size: int
     plain: int  # the largest in plain PyTorch; 0 if there is none
     limit: str  # what stops a larger one

@@ -48,7 +48,11 @@ def read_config(name: str) -> tuple[str, dict[str, Any]]:
     if "model_type" not in fields and "pretrained_cfg" in fields:
         fields["model_type"] = "timm_wrapper"
     _check(file, fields)
-    if fields.pop("quantization_config", None):
+    stated = fields.get("quantization_config")
+    is_known = isinstance(stated, dict) and (
+        stated.get("load_in_4bit") or stated.get("load_in_8bit")
+    )
+    if not is_known and fields.pop("quantization_config", None):
         warnings.warn(
             f"{file}: quantization_config is ignored, and weights count in full", stacklevel=2
         )
