@@ -66,11 +66,10 @@ def test_an_optimizer_is_paged(name, settings):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:The records of this step")
+@pytest.mark.filterwarnings("ignore:.*does not implement _stable_hash_for_caching")
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit"])
-def test_torchaos_state_is_paged(name):
-    with torch.compiler.set_stance("force_eager"):
-        same_when_fitted(stepping(f"torchao.optim.{name}", {}, 12, was_paged := []), "6MiB")
+def test_torchaos_state_is_paged_with_its_compiled_results(name):
+    same_when_fitted(stepping(f"torchao.optim.{name}", {}, 12, was_paged := []), "6MiB")
     assert was_paged == [False, True]
 
 

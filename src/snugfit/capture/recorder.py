@@ -303,10 +303,10 @@ class Recorder(ThreadMode):
                 return result
         if prediction:
             made = [result.layout for result in prediction.fresh] + list(map(Layout.of, targets))
-            is_blank = op is torch.ops.aten.empty.memory_format
+            is_blank = operator.name in ("empty", "empty_strided")
             # A weight may be unpacked into it, and then it would stay in memory for the whole call.
             may_be_direct = not (operator.random or (is_blank and self._tape.is_paging))
-            is_list = is_blank and _may_be_a_list(made[0])
+            is_list = op is torch.ops.aten.empty.memory_format and _may_be_a_list(made[0])
             if is_list or (may_be_direct and self._is_bookkeeping(made, sources, targets)):
                 return self._run_directly(op, args, kwargs, targets)
             if any(layout.device == self._tape.device for layout in made):
