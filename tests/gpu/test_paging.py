@@ -75,3 +75,17 @@ def test_frozen_weights_go_to_the_gpu_from_their_file(tmp_path):
     assert is_paged(model.to("cuda")[0].weight)
     assert torch.equal(model(x), want)
     assert peak() <= BUDGET
+
+
+@pytest.mark.slow
+def test_a_torchao_model_that_is_larger_than_the_budget_moves_to_the_gpu():
+    from quantised_layers import LAYERS, WIDTH, adapted
+
+    model, x = adapted(LAYERS["torchao-8"], 48), torch.randn(8, WIDTH, device="cuda")
+    with torch.no_grad():
+        want = copy.deepcopy(model).to("cuda")(x).cpu()
+        snugfit.fit(model, room_of("8MiB", "cuda")).to("cuda")
+        assert torch.equal(model(x).cpu(), want)
+    assert is_paged(model[0].base.weight)
+    assert (report := snugfit.report(model)).measured_peak <= report.budget
+    snugfit.release(model)

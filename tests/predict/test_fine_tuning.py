@@ -123,7 +123,7 @@ def test_the_command_finds_the_largest_input(folder, what, shape, capsys):
     largest = run(2, f"--largest {what}")[1]["largest"]
     assert (largest["what"], largest["limit"]) == (what, "memory")
     assert not run(largest["size"])[0]
-    assert run(largest["size"] + 1)[1]["fits"] is False
+    assert run(largest["size"] * 17 // 16 + 1)[1]["fits"] is False
 
 
 @pytest.mark.parametrize(

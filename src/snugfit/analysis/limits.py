@@ -18,6 +18,7 @@ from snugfit.reports import Analysis, Largest, Point
 _POINTS = 8
 _LAST_TRIED = 2**20
 _COARSEST = 32  # sides are multiples of this if the given one is, since strides need that
+_CONTEXT_SLACK = 1 / 16  # each try of a long context takes a plan of its own, and many seconds
 _ROOMY = 1.1  # times the plain peak: with the margins, a budget in which nothing moves
 
 
@@ -75,18 +76,21 @@ def _search(
             return False
 
     start = min(given // unit, last)
-    plain = _greatest(partial(holds, analyst.fits_plainly), start, last)
-    best = _greatest(partial(holds, analyst.fits), max(start, plain), last)
-    return Largest(what, best * unit, plain * unit, limit.get(best + 1, "memory"))
+    slack = _CONTEXT_SLACK if what == "context" else 0
+    plain, _ = _greatest(partial(holds, analyst.fits_plainly), start, last, slack)
+    best, failed = _greatest(partial(holds, analyst.fits), max(start, plain), last, slack)
+    best = max(best, plain) if slack else best
+    return Largest(what, best * unit, plain * unit, limit.get(failed, "memory"))
 
 
-def _greatest(holds: Callable[[int], bool], start: int, last: int) -> int:
-    """Returns the greatest number up to `last` for which it `holds`, or 0 if there is none."""
+def _greatest(holds: Callable[[int], bool], start: int, last: int, slack: float) -> tuple[int, int]:
+    """Returns the greatest number up to `last` for which it `holds`, or 0 if there is none, and the
+    least for which it does not. They are apart by 1, or by up to a share `slack` of the first."""
     low, high, tried = 0, last + 1, max(1, start)
-    while high - low > 1:
+    while high - low > (1 if high > last else max(1, slack * low)):
         low, high = (tried, high) if holds(tried) else (low, tried)
         tried = min(4 * low, last) if high > last else (low + high) // 2
-    return low
+    return low, high
 
 
 def _sides(analyst: Analyst, job: Job, first: Tensor) -> tuple[int, ...]:

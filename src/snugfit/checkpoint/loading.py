@@ -84,8 +84,9 @@ def _mismatches(
         "unexpected": [name for name in (*stored, *quantised) if name not in state],
         "wrong shape": [
             f"{name} is {list(place.shape)} and not {list(shape_of(tensor))}"
-            for name, place, tensor in (*both, *packed)
-            if place.shape != shape_of(tensor)
+            for name, tensor in state.items()
+            if (place := stored.get(name) or quantised.get(name))
+            and place.shape != shape_of(tensor)
         ],
         "quantised in the model, but not in the file": [
             name for name, _, tensor in both if _is_quantised(tensor)

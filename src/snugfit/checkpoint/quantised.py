@@ -68,7 +68,7 @@ def flattened(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str,
     """Returns the tensors with torchao's replaced by their parts, and metadata for the file."""
     if not any(map(is_wrapper, state.values())):
         return dict(state), {}
-    tensors, metadata = {}, {_NAMES: json.dumps([*state])}
+    tensors, metadata = dict[str, Tensor](), {_NAMES: json.dumps([*state])}
     for name, tensor in state.items():
         if is_wrapper(tensor):
             tensors |= {_prefix(name) + part: it for part, it in named_parts(tensor).items()}
@@ -109,8 +109,8 @@ def split(
 def replace_weights(model: nn.Module, weights: Mapping[str, Quantised]) -> None:
     """Gives a model these weights, by name, with their large parts left in their files."""
     aliases: dict[Tensor, list[str]] = {}
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(weight, []).append(name)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
     blanks = {name: _blanks(weight) for name, weight in weights.items()}
     parts = {it: (name, part) for name in weights for part, it in blanks[name].items()}
     sources = {it: weights[name].parts[part] for it, (name, part) in parts.items()}
