@@ -34,7 +34,7 @@ def _on_cpu(layer):
 LAYERS = {
     "bitsandbytes-4": lambda: _on_cpu(bnb.nn.Linear4bit(WIDTH, WIDTH, False, quant_type="nf4")),
     "bitsandbytes-8": lambda: _on_cpu(_int8(0.0)),
-    "bitsandbytes-8-outliers": lambda: _on_cpu(_int8(2.0)),
+    "bitsandbytes-8-outliers": lambda: _on_cpu(_int8(4.0)),
     "torchao-8": lambda: _of_torchao(ao.Int8WeightOnlyConfig()),
     "torchao-8-dynamic": lambda: _of_torchao(ao.Int8DynamicActivationInt8WeightConfig()),
     "torchao-4": lambda: _of_torchao(ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))),

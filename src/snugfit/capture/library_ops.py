@@ -44,6 +44,12 @@ def _widened(rows: Any, weight: Any) -> int:
     return 4 * int(3 * sums + rows.numel + weight.numel if rows.device.type == "cpu" else sums)
 
 
+def _with_outliers(a: Any) -> int:
+    """Adds the weight's columns that meet outliers, as bytes and twice in float32."""
+    columns = getattr(a, "outlier_cols", None)
+    return _widened(a.CA, a.CB) + int(9 * columns.numel * a.CB.shape[0] if columns else 0)
+
+
 _PRODUCT = LibraryOp(_unpacked, lambda a: 2 * a.A.numel * a.shapeB[0], multiplies=True)
 _OPS = {
     launches.NAME: LibraryOp(launches.workspace),
@@ -51,7 +57,7 @@ _OPS = {
     "bitsandbytes::int8_scaled_mm": LibraryOp(
         lambda a: _widened(a.A, a.B), lambda a: 2 * a.A.numel * a.B.shape[0]
     ),
-    "bitsandbytes::int8_mixed_scaled_mm": LibraryOp(lambda a: _widened(a.CA, a.CB)),
+    "bitsandbytes::int8_mixed_scaled_mm": LibraryOp(_with_outliers),
     "bitsandbytes::gemv_4bit": LibraryOp(_in_bfloat16, _PRODUCT.flops),
     "bitsandbytes::dequantize_4bit": LibraryOp(),
     "bitsandbytes::dequantize_blockwise": LibraryOp(),
