@@ -79,7 +79,6 @@ def _search(
     slack = _CONTEXT_SLACK if what == "context" else 0
     plain, _ = _greatest(partial(holds, analyst.fits_plainly), start, last, slack)
     best, failed = _greatest(partial(holds, analyst.fits), max(start, plain), last, slack)
-    best = max(best, plain) if slack else best
     return Largest(what, best * unit, plain * unit, limit.get(failed, "memory"))
 
 
