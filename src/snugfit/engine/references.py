@@ -29,6 +29,7 @@ class References(Sites):
             self._alive += [slot for slot in fresh if not slot.value.external]
             workspace = tape.kernels[-1].prediction.workspace if tape.kernels else 0
             self._most = max(self._most, workspace + sum(s.value.nbytes for s in self._alive))
-        if self._most < self._enough:
-            self._alive = [slot for slot in self._alive if slot.saves or slot.visible]
+        # A slot that stayed here would keep its memory after a sync point has dropped it.
+        alive = self._alive if self._most < self._enough else ()
+        self._alive = [slot for slot in alive if slot.saves or slot.visible]
         return self._most
