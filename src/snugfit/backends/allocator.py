@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import UntypedStorage
 
@@ -42,6 +43,10 @@ class Allocator(ABC):
 
     def expect(self, peak: int, capped: bool) -> None:  # noqa: B027
         """Announces a plan's peak. One that must run though it may go over is not `capped`."""
+
+    def bypassed(self) -> AbstractContextManager[None]:
+        """Returns a context for a few bytes on another stream, which must not wait for this."""
+        return nullcontext()
 
     def before_op(self, nbytes: int) -> None:  # noqa: B027
         """Announces how much an op is about to allocate."""

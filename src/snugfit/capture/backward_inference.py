@@ -118,7 +118,8 @@ def derivative_of(node: Node) -> Derivative | None:
 
 
 def _is_users(function: Node) -> bool:
-    return not module_of_function(function).startswith(("torch.nn.", "snugfit."))
+    known = "torch.nn.", "torch.distributed.fsdp.", "snugfit."
+    return not module_of_function(function).startswith(known)
 
 
 def _wanted(node: Node, port: int) -> Wanted | None:

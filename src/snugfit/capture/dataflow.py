@@ -281,10 +281,10 @@ class _Builder(Builder):
     def keep_sources(self) -> None:
         """Snapshots and the results of raw kernels cannot be made again, and a backward pass that
         strays from its trace may need recipes that start from them."""
-        sources = self.tape.guards.snapshots | self.tape.reclaimed
+        sources = self.tape.guards.snapshots | self.tape.reclaimed | self.tape.pinned
         kernels = (kernel for kernel in self.program.kernels if kernel.replayable)
         for value in dict.fromkeys(v for kernel in kernels for v in kernel.reads if v in sources):
-            if value.is_kept:
+            if self.is_available(value):
                 reads = (self.number(value),)
                 self.ops.append(Op("a later use", reads, (), Phase.LATER, seconds=0))
 

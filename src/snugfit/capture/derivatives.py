@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from snugfit.capture import gathered
 from snugfit.capture.formulas import Formula
 from snugfit.capture.values import Saved
 from snugfit.graph import Site
@@ -22,7 +23,7 @@ class Leaf:
     @property
     def has_gradient(self) -> bool:
         tensor = self.tensor()
-        return tensor is None or tensor.grad is not None
+        return tensor is None or tensor.grad is not None or gathered.is_substitute(tensor)
 
 
 @dataclass(eq=False)

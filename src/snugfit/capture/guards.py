@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit._torch import settings
+from snugfit.capture import gathered
 from snugfit.capture.kernel import Kernel, describe_site
 from snugfit.capture.operators import leaves, mapped
 from snugfit.capture.regions import Fingerprint, Region, WriteFlag, are_equal, region_of
@@ -483,7 +484,8 @@ def _regions_read(kernel: Kernel) -> Iterator[Key]:
     """Yields the regions of the user's tensors that a kernel reads."""
     if any(value.external for value in kernel.reads):
         for ref in leaves([kernel.args, *kernel.kwargs.values()]):
-            if isinstance(ref, Ref) and ref.value.external:
+            is_external = isinstance(ref, Ref) and ref.value.external
+            if is_external and ref.value.key not in gathered.storages:  # their shards are guarded
                 yield ref.value, region_of(ref.layout)
 
 

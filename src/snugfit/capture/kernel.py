@@ -44,6 +44,8 @@ class Change:
         storage = self.old.as_predicted()
         if not self.snapshot:
             self.old.storage = None
+        elif storage is self.old.storage and not self.old.external:
+            return cloned(storage)  # a transfer may still be reading it
         elif storage is self.old.storage:
             self.old.storage = cloned(storage)
         return storage

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from snugfit._torch.modules import buffer_table, child_table, parameter_table
+from snugfit.capture.gathered import as_sharded
 
 _OF_TORCH = frozenset(vars(nn.Module())) - {"training"}
 _CONTAINERS = frozenset((dict, OrderedDict, defaultdict, list))
@@ -54,7 +55,8 @@ class ModelState:
         tables = vars, parameter_table, buffer_table
         self.snapshots = [Snapshot(self.modules, table) for table in tables]
         self.attributes = self.snapshots[0]
-        self.parameters, self.buffers = (it.tensors() for it in self.snapshots[1:])
+        self.parameters = as_sharded(self.snapshots[1].tensors())
+        self.buffers = self.snapshots[2].tensors()
         kinds = [*map(type, self.attributes.items)]
 
         def of(wanted: Container[type]) -> list[Any]:
@@ -84,7 +86,8 @@ def modules_of(roots: Sequence[nn.Module]) -> list[nn.Module]:
 
 def weights_of(modules: list[nn.Module]) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the modules' own parameters and their buffers, each once."""
-    return Snapshot(modules, parameter_table).tensors(), Snapshot(modules, buffer_table).tensors()
+    parameters = as_sharded(Snapshot(modules, parameter_table).tensors())
+    return parameters, Snapshot(modules, buffer_table).tensors()
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from snugfit.capture import gathered
 from snugfit.capture.backward_trace import BackwardTrace
 from snugfit.capture.derivatives import Derivative, Port
 from snugfit.capture.gradients import GradientBuffers
@@ -60,6 +61,10 @@ def build(
 ) -> Program:
     tape.guards.before_planning()
     builder = Builder(tape, measured)
+    if tape.pinned and not _is_last_plan(tape, request):
+        # Or nothing could be dropped that is recomputed from them.
+        sources = {value for kernel in tape.kernels if kernel.replayable for value in kernel.reads}
+        builder.lasting = tape.pinned & sources
     builder.add_kernels(tape.kernels, request.pinned)
     if request.sync_point:
         builder.add_sync_point(request.sync_point, extra.lingering)
@@ -68,6 +73,11 @@ def build(
         builder.drop_outputs()
     builder.add_later(Counter() if request.keep_graph else claimed)
     return builder.finish(extra.state)
+
+
+def _is_last_plan(tape: Tape, request: PlanRequest) -> bool:
+    is_whole = request.backward and len(request.backward) >= len(tape.derivatives())
+    return bool(is_whole) and not request.keep_graph
 
 
 class Builder:
@@ -84,6 +94,7 @@ class Builder:
         self.makeable: set[Value] = set()
         self.owners: dict[int, int] = {}
         self.snapshots = 0
+        self.lasting: Set[Value] = frozenset()  # activations that end the plan in some tier
         self.pages = dict.fromkeys(slot.value for slot in tape.pages())
 
     def new(self, buffer: Buffer, resident: bool = False) -> int:
@@ -99,7 +110,7 @@ class Builder:
             return self.externals[value.key]
         if value not in self.numbers:
             # Only the last version of a page outlives the plan.
-            kind = Kind.PAGED if value in self.pages else Kind.ACTIVATION
+            kind = Kind.PAGED if value in self.pages or value in self.lasting else Kind.ACTIVATION
             buffer = Buffer(nbytes, kind, overwrites, value.site)
             number = self.numbers[value] = self.new(buffer, value.storage is not None)
             self.program.activations[number] = value
@@ -131,7 +142,7 @@ class Builder:
                 self.program.lost.update(lacking)
             for change in kernel.changes:
                 if not change.old.external:
-                    self.number(change.new, overwrites=self.numbers[change.old])
+                    self.number(change.new, None if change.snapshot else self.numbers[change.old])
             writes = kernel.writes
             if replayable or not kernel.done:
                 self.makeable.update(writes)
@@ -166,7 +177,8 @@ class Builder:
         reads = list(dict.fromkeys(map(self.number, wanted)))
         for slot in sync_point.materialize:
             old = self.numbers[slot.value]
-            output = self.buffers[old]._replace(kind=Kind.OUTPUT, overwrites=old)
+            taken = None if self.tape.must_keep(slot) else old
+            output = self.buffers[old]._replace(kind=Kind.OUTPUT, overwrites=taken)
             self.materialized[slot] = self.new(output)
         if lingering:
             reads.append(self.new(Buffer(lingering, Kind.RESERVE), resident=True))
@@ -206,6 +218,8 @@ class Builder:
             waiting = {buffer for later in traffic[start:] for buffer in later.reads}
             lasting = {buffer for buffer in made if self.buffers[buffer].kind.lasting}
             self.resident += sorted(made & waiting | lasting)
+        # A replay must not move ahead of the all-gather of its weights.
+        is_ordered = any(key in gathered.storages for key in self.externals)
         for node, touched in zip(request.backward[start:], traffic[start:], strict=True):
             slots = [saved.slot for saved in node.saved() if saved.slot]
             claimed.update(slots)
@@ -221,6 +235,7 @@ class Builder:
                 Op(
                     *(node.name, tuple(reads), tuple(touched.writes), Phase.BACKWARD),
                     *(workspace, formula.flops, formula.traffic, seconds),
+                    ordered=is_ordered,
                     owner=self.owners.get(node.sequence),
                     site=node.site,
                     family=chief.family if chief else "",

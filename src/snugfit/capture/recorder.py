@@ -170,6 +170,14 @@ class Recorder(ThreadMode):
             self._run_to(sync_point)
         return self._tape.copy_sources()
 
+    def records_on(self, tape: Tape) -> bool:
+        return tape is self._tape
+
+    def flush(self, sync_point: SyncPoint) -> None:
+        """Runs what has been recorded, for code that is about to work with no op."""
+        with self._working(), settings.bare():
+            self._flush(sync_point)
+
     def awaits(self, tensor: Tensor) -> bool:
         """Whether it is a placeholder, or has a recorded change to come."""
         return is_ordinary(tensor) and not self._tape.is_ready(tensor)

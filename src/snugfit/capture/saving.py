@@ -11,6 +11,7 @@ from snugfit._torch import settings
 from snugfit._torch.autograd import saved_by_function
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import key_of, storage_key
+from snugfit.capture import gathered
 from snugfit.capture.backward_inference import Node
 from snugfit.capture.op_log import OpLog
 from snugfit.capture.tape import Tape
@@ -77,7 +78,8 @@ class Saver:
                 if storage_key(leaf) != key_of(saved.slot.storage):
                     return leaf  # it has been given other `.data`, which autograd would see
         if saved.tensor is not None:
-            return saved.tensor
+            freed = gathered.stand_in_for(saved) if self.recording else None
+            return saved.tensor if freed is None else freed
         assert saved.slot
         assert saved.layout
         with settings.bare():

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from snugfit._torch import settings
 from snugfit._torch.dispatch import no_torch_function
 from snugfit._torch.tensors import key_of, storage_key, storage_of, storage_users, version_of
-from snugfit.capture import aliases, paged, recipes
+from snugfit.capture import aliases, gathered, paged, recipes
 from snugfit.capture.archive import Archive, ArchivedCalls
 from snugfit.capture.backward_pass import seeded
 from snugfit.capture.derivatives import Derivative
@@ -53,6 +53,7 @@ class SyncPoint(NamedTuple):
     reads: tuple[Value, ...] = ()  # these must be in memory
     materialize: tuple[Slot, ...] = ()  # these placeholders become the user's real tensors
     workspace: int = 0
+    branches: bool = True  # what the model runs next may depend on its data
 
 
 class Held(NamedTuple):
@@ -93,6 +94,7 @@ class Tape:
         self.exposed: dict[int, StorageWeakRef] = {}  # whose memory Python was given in a call
         self.lent: dict[int, StorageWeakRef] = {}  # real only because some code needed their memory
         self.reclaimed: set[Value] = set()  # activations that were lent, and have no recipe
+        self.pinned: set[Value] = set()  # activations that no plan may recompute
         self._sources: set[Value] = set()  # what dropped tensors would be recomputed from
         self.archive = Archive[Held]()
         self._awaited: set[Value] = set()
@@ -117,6 +119,13 @@ class Tape:
     def take_partial_read(self) -> bool:
         found, self._has_read_parts = self._has_read_parts, False
         return found
+
+    def pin(self, values: Iterable[Value]) -> None:
+        self.pinned.update(values)
+
+    def must_keep(self, slot: Slot) -> bool:
+        """Returns whether recipes start from its value, which has none of its own."""
+        return slot.feeds and slot.value in self.pinned
 
     def set_paging(self, is_on: bool) -> None:
         self.is_paging = is_on
@@ -190,7 +199,8 @@ class Tape:
             self.held.pop(key_of(slot.storage), None)
 
     def counted(self, value: Value) -> int:
-        if value.device != self.device or value.key in aliases.unpaged:
+        is_outside = value.key in aliases.unpaged or value.key in gathered.storages
+        if value.device != self.device or is_outside:
             return 0
         held = self.held.get(value.key) or self._held_earlier.get(value.key)
         return held.nbytes if held else value.nbytes
@@ -245,9 +255,10 @@ class Tape:
         self.guards.check_value(old)
         if slot.is_page and old in self._sources:
             self.guards.keep_page(old)
+        must_keep = old in self.pinned
         new = slot.value = Value(old.nbytes, old.kind, old.layout, site, old.key)
         if not old.external:
-            change = Change(old, new, snapshot=False)
+            change = Change(old, new, snapshot=must_keep)
             if slot.is_page:
                 old.gone = True
                 self.undo_log.add(slot, change)
@@ -272,6 +283,7 @@ class Tape:
         With `keep` they get a copy, since the user may change what later kernels start from.
         """
         old, data, nbytes = slot.value, slot.value.as_predicted(), slot.storage.nbytes()
+        keep = keep or self.must_keep(slot)
         if keep and data is old.storage:
             data = cloned(data)
         if data.nbytes() != nbytes:
@@ -414,7 +426,7 @@ class Tape:
             value
             for value in (*self.undo_log.old_values(), *read)
             if value.external and value.storage is not None and key_of(value.storage) != value.key
-            if value.device == self.device
+            if value.device == self.device and value.key not in gathered.storages
         }
 
     def bytes_of_old_versions(self) -> int:
@@ -492,7 +504,7 @@ class Tape:
 
         def may_be_remade(value: Value) -> bool:
             is_settled = value.kind is Kind.PAGED and (value.gone or value.is_kept)
-            return value in needed and not is_settled
+            return value in needed and not (is_settled or value in self.pinned)
 
         for kernel in reversed(self.kernels):
             if not kernel.done or (kernel.replayable and any(map(may_be_remade, kernel.writes))):
@@ -502,6 +514,7 @@ class Tape:
         self.guards.keep_only(needed)
         self._sources &= needed
         self.reclaimed &= needed
+        self.pinned &= needed
         if len(live) < len(self.slots):
             read = {value.key for value in needed}
             self.slots = {

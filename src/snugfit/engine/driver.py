@@ -292,6 +292,8 @@ class Driver:
         return not (self.sharing or self.log or (is_tiled and self._is_tuning_due()))
 
     def _inputs(self, request: PlanRequest, must_run: bool = False) -> PlanInputs:
+        if self.tape.pinned:
+            request = replace(request, pinned=request.pinned | self.tape.pinned)
         persistent, lingering = self.persistent, self.tape.lingering()
         state = persistent.state + persistent.state_to_come + self.unplanned
         if archive := self.tape.archive:  # rounded up, so that several calls share a plan
@@ -487,6 +489,7 @@ class Driver:
         growth = growth_in_order(pending, sync_point, self.costs.measured)
         if growth is None or self._is_too_wide():
             return False
+        growth += sum(it.value.nbytes for it in filter(self.tape.must_keep, sync_point.materialize))
         peak = self.in_memory() + self.tape.lingering() + self.persistent.state_to_come + growth
         if peak > self.planning.capacity:
             return False

@@ -79,6 +79,7 @@ class Request(NamedTuple):
     must_run: bool = False  # it is never refused
     is_tensor_code: bool = False  # and no call of a module
     differentiates: bool = False  # it is a backward pass that builds a graph
+    is_sharded: bool = False  # FSDP frees its weights, so it follows no trace and no cached plan
 
 
 class PlannedCall:
@@ -183,7 +184,7 @@ class PlannedCall:
         driver, tape = self._driver, self._tape
         is_first = not (self._steps.calls or tape.kernels or tape.saves or driver.reserved)
         is_observed = driver.log or profiling.is_on() or count_modes()
-        if not (self._signature and is_first) or is_observed:
+        if not (self._signature and is_first) or is_observed or self._request.is_sharded:
             return None
         persistent = driver.persistent
         weights = sum(persistent.weights.values())
@@ -214,21 +215,22 @@ class PlannedCall:
             min(len(self._steps.calls), archiving.PLANNED_TOGETHER),
             self._signature,
         )
-        if self._must_run or self._request.is_tensor_code:
+        if self._must_run or self._request.is_tensor_code or self._request.is_sharded:
             return None
         if not signature:
             return CallKey((torch.is_grad_enabled(), earlier), 0, ())
         return CallKey((signature.kind, earlier), 0, signature.sizes)
 
     def _flush(self, sync_point: SyncPoint) -> None:
-        self._has_branched = True
+        self._has_branched |= sync_point.branches
         if self._speculator.confirm(PlanRequest(sync_point)):
             self._driver.run_to(sync_point)
         else:
             self._speculator.squash(f"it needs data for {sync_point.name}")
             self._scope.paging.take_back()
             if not self._driver.flush_without_plan(sync_point):
-                why = "the model looks at its data there, so later layers have not been seen"
+                why = "the model looks at its data there, so " * sync_point.branches
+                why += "later layers have not been seen"
                 self._scope.flush(sync_point, why, self._must_run)
         self._speculator.pass_sync_point()
         self._driver.progress.erase()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import storage_of
-from snugfit.capture import paged
+from snugfit.capture import gathered, paged
 from snugfit.capture.quantised import parts_of
 from snugfit.capture.tape import Tape
 from snugfit.capture.tensors import bytes_by_storage, has_data
@@ -63,7 +63,7 @@ class OffloadPolicy:
         return temporarily(self, "is_moving", is_moving)
 
     def is_pageable(self, tensor: Tensor) -> bool:
-        if not is_large(tensor):
+        if not is_large(tensor) or gathered.is_substitute(tensor):
             return False
         storage = storage_of(tensor)
         # A page would no longer be shared with other processes.

@@ -183,6 +183,7 @@ class _Search:
         buffers = enumerate(problem.graph.buffers)  # a streamed one must not outlive its uses
         movable = [at for at, buffer in buffers if buffer.kind.movable and not buffer.tier]
         backward = [p for p, op in enumerate(problem.order[:-1]) if ops[op].phase is Phase.BACKWARD]
+        backward = [p for p in backward if not ops[problem.order[p]].ordered]
         offload, recompute = portfolio[0].offload, portfolio[0].recompute
         for _ in range(ceil(count) if movable else 0):
             start = self._policy if self.plan and rng.random() < 0.8 else rng.choice(portfolio)

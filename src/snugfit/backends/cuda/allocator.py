@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -108,6 +108,9 @@ class ArenaAllocator(ExactAllocator):
             self._arena.set_cap()
         self._expected = max(0, peak + self.overhead() - self._elsewhere)
         self._arena.set_ceiling(self._roomy(), self._expected)
+
+    def bypassed(self) -> AbstractContextManager[None]:
+        return self._arena.bypassed()
 
     def is_fragmented(self, nbytes: int) -> bool:
         if self._cap == NO_LIMIT:
