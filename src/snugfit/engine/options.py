@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from snugfit._torch import autograd
+from snugfit._torch.fsdp import compute_device
 from snugfit.errors import SpillError, UnsupportedError
 from snugfit.runtime.machine import Machine, open_machine
 from snugfit.runtime.spill_file import spill_folder
@@ -151,7 +152,8 @@ def optimizers_of(optimizer: Optimizer | Iterable[Optimizer] | None) -> list[Opt
 def device_of(model: nn.Module) -> torch.device | None:
     """Returns the device of a model's weights; None if it has none, or only meta ones."""
     tensors = chain(model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors if not tensor.is_meta), None)
+    found = next((tensor.device for tensor in tensors if not tensor.is_meta), None)
+    return found and (compute_device(model) or found)
 
 
 def refuse_meta(weights: Iterable[torch.Tensor]) -> None:

@@ -31,13 +31,14 @@ class Calls:
         self, scope: Scope, work: Work, pager: Pager, coordinator: RankCoordinator
     ) -> None:
         self._work, self._pager, self._coordinator = work, pager, coordinator
+        self._sharding = coordinator.sharding
         self._driver, self._footprint, self._phases = scope.driver, scope.footprint, scope.phases
         self._tape, self._owner, self._call_guards = scope.driver.tape, scope.owner, CallGuards()
         self._lock, self._steps = scope.phases.lock, scope.phases.steps
 
     def call(self, callee: Callee, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> Any:
         """Runs one call of a module. `inputs` are the tensors among its arguments."""
-        with self._lock, tracked.unmarked(inputs):
+        with self._lock, tracked.unmarked(inputs), self._sharding.calling(callee.module):
             self._phases.clear_up()
             if autograd.is_transforming():
                 return self._run_transformed(partial(callee.function, *args, **kwargs), inputs)
@@ -64,9 +65,12 @@ class Calls:
             fit = None if must_plan else self._steps.cache.expect(signature)
             if fit and self._phases.eager.admits(fit):
                 driver.tracker.stats.expect(peak := self._phases.eager.peak(fit), peak)
-                return self._run_eagerly(fit, function, inputs)
-        with self._work.planned(Request(model, signature, callee.unseen), given) as call:
-            result = call.run(function)
+                return self._run_eagerly(self._sharding.for_eager_call(fit), function, inputs)
+        request = Request(model, signature, callee.unseen, is_sharded=bool(self._sharding))
+        with self._work.planned(request, given) as call:
+            result = call.run(
+                partial(self._sharding.planned, function) if self._sharding else function
+            )
         self._call_guards.ignore_counters(call.counters)
         return result
 

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from snugfit.capture.tensors import tensors_in
 from snugfit.capture.values import Value
 from snugfit.distributed.parallel.coordinator import RankCoordinator
 from snugfit.engine.driver import Driver, PlanMode
-from snugfit.engine.footprint import Footprint
+from snugfit.engine.footprint import Footprint, PersistentMemory
 from snugfit.engine.live_eviction import evict_live_tensors
 from snugfit.engine.options import Options
 from snugfit.engine.phases import Phases
@@ -59,7 +59,7 @@ class Session:
         weakref.finalize(self, machine.close, joins=False).atexit = False
         footprint = self.footprint = Footprint(roots, optimizers, device, "tile" in options.methods)
         self.planning = planning_for(options, machine, footprint.persistent().present)
-        driver = self.driver = Driver(machine, self.planning, footprint.persistent)
+        driver = self.driver = Driver(machine, self.planning, self._persistent)
         phases = self._phases = Phases(driver, self._fetch)
         self._tape, self._lock, self.steps = driver.tape, phases.lock, phases.steps
         self.policy = OffloadPolicy(
@@ -67,6 +67,7 @@ class Session:
         )
         self.pager = Pager(driver, footprint, self.policy, self._on_pages, self.idle)
         coordinator = RankCoordinator(footprint, driver)
+        self._sharding = coordinator.sharding
         scope = self._scope = Scope(driver, footprint, phases, self.pager, self, coordinator.agree)
         self._work = Work(scope, self.pager, self.policy, self._on_planned)
         self._passes = Passes(scope, self._work, coordinator, covers_all)
@@ -76,6 +77,9 @@ class Session:
         driver.record_passes_with(self._passes.record)
         self.tensor_code = TensorCode(self._scope, self)
         self._on_result: Callable[[], Callable[[Any, list[Tensor]], None] | None] = lambda: None
+
+    def _persistent(self, on_tape: Container[int]) -> PersistentMemory:
+        return self._sharding.persistent(on_tape)
 
     def _fetch(self, value: Value) -> None:
         self._passes.fetch(value)
@@ -202,3 +206,4 @@ class Session:
             with self.idle():
                 self.driver.page_store.evict()  # another session may take what is left
             self.steps.discard()
+            self._sharding.release()

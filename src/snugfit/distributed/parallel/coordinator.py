@@ -12,6 +12,7 @@ from snugfit._torch.distributed import running_wrapper
 from snugfit.capture.replication import comparing_addresses
 from snugfit.capture.tape import Tape
 from snugfit.distributed.parallel.ddp import DdpState
+from snugfit.distributed.parallel.fsdp import Sharding
 from snugfit.distributed.parallel.spatial_op_runner import SpatialOpRunner
 from snugfit.distributed.parallel.spatial_planning import SpatialPlanning
 from snugfit.distributed.parallel.state import ParallelState, parallel_state_of
@@ -30,10 +31,11 @@ class RankCoordinator:
         self._spatial: SpatialPlanning | None = None
         self.parallel: ParallelState | None = None
         self._owes_barrier = False
+        self.sharding = Sharding(footprint, driver)
 
     @property
     def exchanges_in_forward(self) -> bool:
-        return bool(self.parallel and self.parallel.exchanges_in_forward)
+        return bool(self.sharding or (self.parallel and self.parallel.exchanges_in_forward))
 
     @contextmanager
     def calling(self, model: nn.Module, root: nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
@@ -87,6 +89,7 @@ class RankCoordinator:
 
     def agree(self) -> None:
         """Waits until all ranks know that their call fits, or raises another's `BudgetError`."""
+        self.sharding.agree()
         parallel = self.parallel
         if self._tape.is_paging and isinstance(parallel, DdpState) and parallel.has_bucket_views:
             error = UnsupportedError(
