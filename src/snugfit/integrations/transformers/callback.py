@@ -1,5 +1,6 @@
 """`FitCallback`, for `Trainer`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from transformers import TrainerCallback
 from transformers.utils import logging
 
 from snugfit.api import fit, report
+from snugfit.checkpoint.streaming import has_pages
 from snugfit.engine.options import Size, device_of, read_options
 from snugfit.errors import UnsupportedError
 from snugfit.fitting.fitted import fitting_of
 from snugfit.integrations.settings import figures
+from snugfit.integrations.steps import Function, Override
 from snugfit.integrations.transformers.checkpoints import stream_checkpoints
 from snugfit.integrations.transformers.placement import calling_trainer, place_models_with
 from snugfit.integrations.transformers.saving import stream_saves
@@ -38,7 +41,7 @@ class FitCallback(TrainerCallback):
         read_options("auto" if budget is None else budget, **options)
         self._options = options if budget is None else options | {"budget": budget}
         self._checkpointed: list[Any] = []
-        self._has_placed = False
+        self._has_placed = self._has_fitted = False
 
     def place(self, args: Any, model: nn.Module, device: torch.device) -> None:
         """Moves the model for Trainer, and pages what the device has no room for."""
@@ -49,10 +52,19 @@ class FitCallback(TrainerCallback):
 
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Fits the model early, for a Trainer that only evaluates and for one that resumes."""
-        self._attach(args)
-        if not self._has_placed:  # fitting again would copy the pages in host memory
+        trainer = self._attach(args)
+        if trainer and trainer.is_fsdp_enabled:  # it is fitted once it has been sharded
+            _refuse_pages(given["model"])
+            Override(trainer, "prediction_step", partial(self._predict, trainer))
+        elif not self._has_placed:  # fitting again would copy the pages in host memory
             self._fit(given["model"])
         self._has_placed = False
+
+    def _predict(self, trainer: Any, plain: Function, *args: Any, **kwargs: Any) -> Any:
+        """Fits a model that Trainer has sharded only to evaluate it. No event comes in time."""
+        if not self._has_fitted:
+            self._fit(trainer.model)
+        return plain(*args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._attach(args)
@@ -81,13 +93,17 @@ class FitCallback(TrainerCallback):
         if figures(model := given["model"]):
             _LOG.info("snugfit's last step:\n%s", report(model))
 
-    def _attach(self, args: Any) -> None:
+    def _attach(self, args: Any) -> Any:
+        """Returns the Trainer, if it is found."""
         _refuse_sharding(args)
         if trainer := calling_trainer():
-            stream_checkpoints(trainer, self._fit)
+            _refuse_other_fsdp(trainer)
+            if not trainer.is_fsdp_enabled:  # shards are never paged, and accelerate loads them
+                stream_checkpoints(trainer, self._fit)
             # First, so that TensorBoard's callback and its like see what `on_log` adds.
             handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
+        return trainer
 
     def _fit(
         self, model: nn.Module, optimizer: Any = None, device: torch.device | None = None
@@ -101,6 +117,7 @@ class FitCallback(TrainerCallback):
         criterion = earlier.roots[-1] if earlier and len(earlier.roots) > 1 else None
         fit(model, **kept | self._options, device=device, optimizer=optimizer, criterion=criterion)
         stream_saves(model)
+        self._has_fitted = True
 
 
 def _refuse_sharding(args: Any) -> None:
@@ -109,10 +126,26 @@ def _refuse_sharding(args: Any) -> None:
             f"Trainer sees {args.n_gpu} GPUs and would use nn.DataParallel, which snugfit does "
             "not support. Choose one with CUDA_VISIBLE_DEVICES."
         )
-    if args.deepspeed or args.fsdp:
+    if args.deepspeed:
         raise UnsupportedError(
-            f"{'DeepSpeed' if args.deepspeed else 'FSDP'} and snugfit would both manage the "
-            "weights. Use one of them."
+            "DeepSpeed and snugfit would both manage the weights. Use one of them."
+        )
+
+
+def _refuse_other_fsdp(trainer: Any) -> None:
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if trainer.is_fsdp_xla_enabled or (plugin and plugin.fsdp_version != 2):
+        raise UnsupportedError(
+            'snugfit works with version 2 of PyTorch\'s FSDP. Pass fsdp_config={"version": 2}, or '
+            "set fsdp_version: 2 in accelerate's config."
+        )
+
+
+def _refuse_pages(model: nn.Module) -> None:
+    if has_pages(model):
+        raise UnsupportedError(
+            "FSDP cannot shard paged weights. Load the model with transformers' own "
+            "from_pretrained, and give the budget to FitCallback."
         )
 
 
