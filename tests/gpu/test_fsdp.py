@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from devices import room_of
 from ranks import on_ranks
+from torch.distributed.fsdp import FSDPModule
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from twins import WAYS, assert_same, same_when_fitted
 
@@ -96,7 +97,8 @@ def trainers(folder):
         return Trainer(model, arguments, None, rows, rows[:4], callbacks=callbacks)
 
     def results(run):
-        run.model.reshard()
+        for part in (it for it in run.model.modules() if isinstance(it, FSDPModule)):
+            part.reshard()
         rows = run.state.log_history
         logged = [
             row[key] for row in rows for key in ("loss", "grad_norm", "eval_loss") if key in row
