@@ -278,6 +278,10 @@ class Recorder(ThreadMode):
             self._obstruct("it has saved-tensor hooks of its own, as activation checkpointing does")
             self.origins.foreign.update((autograd.next_sequence() - 1, autograd.next_sequence()))
         tensors = tensors_among(args, kwargs)
+        is_set_to_itself = op is torch.ops.aten.set_.source_Tensor and args[0] is args[1]
+        if is_set_to_itself and self._tape.page_of(args[0]):  # by `register_parametrization`
+            self._obstruct("it sets the memory of a weight")
+            return args[0]
         is_opaque = operator.treatment is Treatment.OPAQUE or operator.name.startswith(_QUANTISING)
         autocast = autocast_inside(op)
         if is_opaque or not all(map(is_ordinary, tensors)) or has_unknown_dtype(op, args, autocast):
