@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiles import close_when_tiled
+from tiles import close_when_fitted, close_when_tiled, random_tiles
 from torch import nn
-from twins import Net, state_of
+from twins import Net, state_of, train
 
 from snugfit.capture import dataflow
 from snugfit.capture.rules import RULES
@@ -167,6 +167,9 @@ for name, function in {
     "gram matrix": lambda x: torch.einsum("bti,btj->bij", x, x.sin()),
     "baddbmm": lambda x: torch.baddbmm(x[:, :1, :1], x.mT, x.cos(), beta=0.5, alpha=2),
     "embedding": lambda x: F.embedding((x.detach() * 9).long() % 5, x[0, :5, :3]),
+    "index": lambda x: x[:, torch.arange(50) * 7 % 40 - 3].sin() + x[0][torch.arange(50) % 5],
+    "index_copy": lambda x: x.cos().index_copy(1, torch.arange(37) * 5 % 37, x.sin()),
+    "index_put": lambda x: x.sin().index_put((torch.tensor([1]),), x[0].cos()),
     "rotary": lambda x: torch.cat([-x[..., 6:], x[..., :6]], -1) * torch.arange(37.0)[:, None],
     "shifted targets": lambda x: F.cross_entropy(
         x[:, :-1].flatten(0, 1), classes(x.mT, 12)[:, 1:].flatten(), ignore_index=2
@@ -293,6 +296,26 @@ def test_an_op_in_tiles_is_the_op(name, whole_ops, seed):
         return outputs, x.grad, state_of(model)
 
     close_when_tiled(program, f"{name} {seed}")
+    assert not whole_ops
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_grouped_product_in_tiles(dtype, whole_ops, seed):
+    """It has no kernel for float64. One group is empty."""
+
+    def run(net, x):
+        ends = torch.tensor([9, 9, 40, 61], dtype=torch.int32)
+        hidden = torch._grouped_mm(x.sin(), net.up.mT, ends).tanh()
+        return torch._grouped_mm(hidden, net.down, ends)
+
+    def program(fit):
+        up, down = (nn.Parameter(torch.randn(4, 24, 16).to(dtype) / 4) for _ in range(2))
+        x = torch.randn(61, 16).to(dtype).requires_grad_()
+        return train(fit(Net(run, up=up, down=down)), x), x.grad
+
+    with random_tiles(seed):
+        report = close_when_fitted(program, "256MiB", 8 * torch.finfo(dtype).eps)
+    assert report.tiles > 1
     assert not whole_ops
 
 

@@ -42,6 +42,22 @@ def _attention_for_cpu(query: Tensor, *args: Any, **kwargs: Any) -> Any:
     return output, logsumexp.to(torch.promote_types(query.dtype, logsumexp.dtype))
 
 
+@_meta(_aten._grouped_mm)
+def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's meta kernel takes only bfloat16, and the real one also float16 and float32."""
+    if left.dtype not in (torch.float16, torch.float32) or right.dtype != left.dtype:
+        return _aten._grouped_mm(left, right, *args, **kwargs)
+    given = dict(zip(("offs", "bias", "out_dtype"), args, strict=False)) | kwargs
+    offsets, ranks = given.get("offs"), (left.dim(), right.dim())
+    is_usual = ranks in ((2, 2), (2, 3)) and left.shape[1] == right.shape[-2]
+    if not is_usual or offsets is None or given.get("bias") is not None or given.get("out_dtype"):
+        raise ValueError("it is no product of a mixture of experts")
+    if right.shape[-1] * left.itemsize % 16:
+        raise ValueError("the rows of its result may be padded")
+    groups = [len(offsets)] * (ranks == (2, 2))
+    return left.new_empty((*groups, len(left), right.shape[-1]))
+
+
 @_meta(_aten._transformer_encoder_layer_fwd)
 def _encoder_layer(source: Tensor, width: int, *_: Any, **__: Any) -> Tensor:
     """torch 2.11 has no meta kernel for it."""

@@ -89,7 +89,8 @@ def log_sigmoid(cut: Lowering) -> None:
 
 @rule(
     """_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum
-    cumprod logcumsumexp sort topk glu glu_backward flip roll gather index_select index_add""",
+    cumprod logcumsumexp sort topk glu glu_backward flip roll gather index_select index_add
+    index_copy index_fill""",
     "whole along its own axes, and cut along the others",
 )
 def along(cut: Lowering) -> None:
@@ -98,7 +99,7 @@ def along(cut: Lowering) -> None:
     if not (dims and domain):
         raise WholeError
     own, everywhere = {dim % len(domain) for dim in dims}, range(len(domain))
-    operands: list[Any] = [(ref, everywhere) for ref in cut.refs]
+    operands: list[Any] = [(ref, everywhere if ref.layout.shape else ()) for ref in cut.refs]
     if cut.name.startswith("index"):
         operands[1] = cut.args.index, [None] * len(cut.args.index.layout.shape)
     elif cut.name == "gather":
@@ -106,6 +107,24 @@ def along(cut: Lowering) -> None:
     results = [(result, everywhere) for result in cut.results]
     gates, workspace = FIRST * ("backward" in cut.name), cut.kernel.prediction.workspace
     cut.tile(cut.again(), domain, operands, results, whole=own, gates=gates, workspace=workspace)
+
+
+@rule("index index_put _index_put_impl", "with one vector of indices, cut along the other axes")
+def indexed(cut: Lowering) -> None:
+    domain, given = tuple(cut.result.layout.shape), cut.args.indices
+    vectors = [(dim, index) for dim, index in enumerate(given) if index is not None]
+    (dim, index), everywhere = vectors[0], range(len(domain))
+    is_vector = len(index.layout.shape) == 1 and index.layout.dtype in (torch.int32, torch.int64)
+    others = cut.refs[:1] + cut.refs[2:]
+    if (
+        len(vectors) > 1
+        or not is_vector
+        or any(len(it.layout.shape) > len(domain) for it in others)
+    ):
+        raise WholeError
+    operands: list[Any] = [(ref, trailing(ref, domain)) for ref in others]
+    operands.insert(1, (index, [None]))
+    cut.tile(cut.again(), domain, operands, [(cut.result, everywhere)], whole=[dim])
 
 
 @rule("scatter scatter_add", "cut along the other axes, and along its own if its index is short")

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.capture.rules.lowering import EITHER, Lowering, trailing
+from snugfit.capture.rules.lowering import EITHER, Lowering, WholeError, trailing
 from snugfit.capture.rules.table import rule
 from snugfit.graph.access import Tile
+
+_ALIGNMENT = 16  # bytes, of the rows of a grouped product's operands
 
 
 @rule("mm bmm addmm baddbmm", "by rows, columns or batch, or summed along the inner axis")
@@ -31,6 +33,40 @@ def product(cut: Lowering) -> None:
         copies=0,
         uniform=[*batch, rows],
     )
+
+
+@rule("_grouped_mm", "by the rows that its groups share out, or summed along those")
+def grouped_product(cut: Lowering) -> None:
+    """A mixture of experts' product with a stack of matrices, or the gradient of that stack."""
+    left, right, ends, again = cut.args.self, cut.args.mat2, cut.args.offs, cut.again()
+    if not ends or cut.args.bias or len(left.layout.shape) != 2:
+        raise WholeError
+    is_summed = len(right.layout.shape) == 2
+    width, rows = left.layout.shape[:: 1 if is_summed else -1]
+    if any(n * left.layout.dtype.itemsize % _ALIGNMENT for n in (width, right.layout.shape[-1])):
+        raise WholeError
+
+    def compute(tile: Tile, part: Tensor, other: Tensor, offsets: Tensor) -> Any:
+        ((start, stop),) = tile.box
+        if is_summed:
+            part, other = _aligned(part.mT).mT, _aligned(other)
+        else:
+            part = _aligned(part)
+        return again(tile, part, other, (offsets - start).clamp_(0, stop - start))
+
+    axes: Any = ([None, 0], [0, None]) if is_summed else ([0, None], [None] * 3)
+    cut.tile(
+        *(compute, [rows], [*zip((left, right), axes, strict=True), (ends, [None])]),
+        [(cut.result, [None] * 3 if is_summed else [0, None])],
+        flops=cut.kernel.prediction.flops,
+    )
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """Returns it with dense rows. `contiguous` would leave any stride to a single row."""
+    if matrix.stride() == (matrix.shape[1], 1):
+        return matrix
+    return matrix.new_empty(matrix.shape).copy_(matrix)
 
 
 @rule("bitsandbytes::gemm_4bit", "by rows or batch")
