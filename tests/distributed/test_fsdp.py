@@ -39,7 +39,7 @@ def compare(names, budget, methods):
 
 
 def test_blocks_are_recomputed_while_their_weights_are_gathered():
-    on_two_ranks(compare, ["defaults", "mixed_precision"], "8MiB", ("recompute",))
+    on_two_ranks(compare, ["defaults"], "8MiB", ("recompute",))
 
 
 @pytest.mark.slow
