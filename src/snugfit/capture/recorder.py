@@ -173,7 +173,7 @@ class Recorder(ThreadMode):
     def records_on(self, tape: Tape) -> bool:
         return tape is self._tape
 
-    def flush(self, sync_point: SyncPoint) -> None:
+    def run_until(self, sync_point: SyncPoint) -> None:
         """Runs what has been recorded, for code that is about to work with no op."""
         with self._working(), settings.bare():
             self._flush(sync_point)

@@ -82,9 +82,9 @@ class Sharding:
 
     def for_eager_call(self, fit: Fit) -> Fit:
         """Moves what FSDP has yet to allocate to the part of a call that is measured."""
-        if not self:
+        if not self._memory:
             return fit
-        to_come = self.persistent().state_to_come - self._footprint.persistent().state_to_come
+        to_come = self._memory.added_to(PersistentMemory({}, 0, 0, None), ()).state_to_come
         return fit._replace(standing=fit.standing - to_come, transient=fit.transient + to_come)
 
     # Calls
@@ -235,7 +235,7 @@ class Sharding:
         stand_ins = dropped & {slot.value for slot in tape.slots.values() if slot.deferred}
         tape.pin(values - dropped)
         if wanted := tuple(it for it in makers if it in dropped and it not in stand_ins):
-            recorder.flush(SyncPoint("the end of an FSDP unit", reads=wanted, branches=False))
+            recorder.run_until(SyncPoint("the end of an FSDP unit", reads=wanted, branches=False))
             self._driver.stop()
             tape.pin(wanted)
 
@@ -247,7 +247,7 @@ class Sharding:
         slots = self._slots(gradients)
         lazy = tuple(slot for slot in slots if not slot.value.external)
         if lazy or self._tape.pending():
-            recorder.flush(SyncPoint(name, materialize=lazy, branches=False))
+            recorder.run_until(SyncPoint(name, materialize=lazy, branches=False))
             self._driver.stop()
         self._tape.let_go(slots)
 
