@@ -266,6 +266,15 @@ for _method in "_store", "write", "read_part":
     needs(f"engine.page_store:PageStore.{_method}")(partial(moving_a_page, _method == "_store"))
 
 
+@needs("engine.page_store:_read_parts")
+def reading_some_experts(tiers):
+    tape, want = Tape(CUDA), numbers()
+    PageStore(tape, Machine(backend_for(CUDA), None, {"host": tiers.host}))
+    tiers.kept = copy = tiers.host.reserve(want.nbytes)
+    tiers.host.store([(want.untyped_storage(), copy)]).wait()
+    same(as_bytes(tape.read_parts(copy, [8192], 4096)), want[32:48].view(-1).view(torch.uint8))
+
+
 @needs("checkpoint.streaming:fill")
 def loading_small_weights(tiers):
     snugfit.save(saved := nn.Linear(8, 8), tiers.folder / "saved")

@@ -164,7 +164,7 @@ def test_a_refusal_tells_the_plain_peak():
         ({"device": "h100", "disk_budget": "1TiB"}, "no disk tier"),
         ({"optimizer": "adamv"}, "did you mean adam"),
         ({"dtype": "int8"}, "floating type"),
-        ({"largest": "depth"}, '"batch" or "side"'),
+        ({"largest": "depth"}, '"batch", "context" or "side"'),
         ({"largest": "batch", "budget": "min"}, "needs a budget"),
     ],
 )

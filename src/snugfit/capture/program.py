@@ -41,6 +41,7 @@ class PlanRequest:
     trace_backward: Callable[[], BackwardTrace] | None = None  # for a tiled plan
     pinned: frozenset[Value] = frozenset()  # these are to be stored, and never recomputed
     deferred: frozenset[Port] = frozenset()  # of stand-ins, whose gradients recorded ops will make
+    kernels: int | None = None  # how many of the tape's are to run, if not all
 
 
 @dataclass
@@ -65,12 +66,13 @@ def build(
         # Or nothing could be dropped that is recomputed from them.
         sources = {value for kernel in tape.kernels if kernel.replayable for value in kernel.reads}
         builder.lasting = tape.pinned & sources
-    builder.add_kernels(tape.kernels, request.pinned)
+    builder.add_kernels(kernels := tape.kernels[: request.kernels], request.pinned)
     if request.sync_point:
         builder.add_sync_point(request.sync_point, extra.lingering)
     claimed = builder.add_backward(request, extra)
     if extra.drops_outputs:
         builder.drop_outputs()
+    builder.add_postponed(tape.kernels[len(kernels) :])
     builder.add_later(Counter() if request.keep_graph else claimed)
     return builder.finish(extra.state)
 
@@ -280,6 +282,15 @@ class Builder:
             return self.materialized[slot]
         value = slot.value
         return self.number(value) if value.external or self.is_available(value) else None
+
+    def add_postponed(self, kernels: list[Kernel]) -> None:
+        """Keeps the operands of kernels that are left for a later plan."""
+        for kernel in kernels:
+            reads = (self.number(value) for value in kernel.reads if self.is_available(value))
+            kept = tuple(b for b in reads if self.buffers[b].kind is Kind.ACTIVATION)
+            self.ops += [Op("a later use", kept, (), Phase.LATER, seconds=0)] * bool(kept)
+            for value in kernel.writes:
+                self.pages.pop(value, None)
 
     def add_later(self, claimed: Counter[Slot]) -> None:
         """Keeps whatever may still be asked for recoverable, newest first, as autograd asks."""

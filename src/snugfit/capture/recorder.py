@@ -266,6 +266,7 @@ class Recorder(ThreadMode):
                 if operator:
                     return self._dispatch(op, operator, args, kwargs)
                 # A higher-order op runs code of its own, which may touch any tensor.
+                self._tape.catch_up()
                 pages = filter(None, map(self._tape.page_of, tensors_in((args, kwargs))))
                 slots = (*self._tape.visible(), *dict.fromkeys(pages))
                 self._flush(SyncPoint(op.name(), self._sites.here(), (), slots))
@@ -278,6 +279,7 @@ class Recorder(ThreadMode):
             self._obstruct("it has saved-tensor hooks of its own, as activation checkpointing does")
             self.origins.foreign.update((autograd.next_sequence() - 1, autograd.next_sequence()))
         tensors = tensors_among(args, kwargs)
+        self._tape.catch_up(tensors)
         is_set_to_itself = op is torch.ops.aten.set_.source_Tensor and args[0] is args[1]
         if is_set_to_itself and self._tape.page_of(args[0]):  # by `register_parametrization`
             self._obstruct("it sets the memory of a weight")
@@ -553,6 +555,7 @@ class Recorder(ThreadMode):
         self, name: str, tensors: list[Tensor], always: bool = False, makes_results: bool = False
     ) -> None:
         """Makes the tensors real, with no recorded kernel still waiting to use them."""
+        self._tape.catch_up(tensors)
         known = (self._tape.slots.get(storage_key(tensor)) for tensor in tensors)
         slots = list(dict.fromkeys(filter(None, known)))
         lazy = tuple(slot for slot in slots if not slot.value.external)

@@ -16,6 +16,7 @@ from snugfit._torch.tensors import key_of, storage_key, storage_of, storage_user
 from snugfit.capture import aliases, gathered, paged, recipes
 from snugfit.capture.archive import Archive, ArchivedCalls
 from snugfit.capture.backward_pass import seeded
+from snugfit.capture.deferred_update import DeferredUpdate
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.formulas import Formulas
 from snugfit.capture.guards import Guards, changed_among, redirect
@@ -80,7 +81,7 @@ class Tape:
         self.read_parts: PartReader | None = None
         self._has_read_parts = False
         self.collectors: set[int] = set()  # externals that a backward pass has only written to
-        self.undo_log, self.lent_pages = UndoLog(), LentPages()
+        self.undo_log, self.lent_pages, self.update = UndoLog(), LentPages(), DeferredUpdate()
         self._derivatives: list[weakref.ref[Derivative]] = []
         self._earlier_derivatives = self._derivatives  # from before this call
         self.new_slots: list[Slot] = []
@@ -152,6 +153,24 @@ class Tape:
 
     def pending(self) -> list[Kernel]:
         return [kernel for kernel in self.kernels if not kernel.done]
+
+    def catch_up(self, tensors: Iterable[Tensor] | None = None) -> None:
+        """Puts the deferred update of these tensors on the tape, or all that is left of it."""
+        if self.update:
+            keys = map(storage_key, filter(is_ordinary, tensors or ()))
+            self.kernels += self.update.take(None if tensors is None else map(self.slots.get, keys))
+
+    def put_update_first(self) -> int:
+        """Moves the whole deferred update ahead of the other waiting kernels. Returns its end."""
+        self.catch_up()
+        self.update.rewind()
+        self.kernels.sort(key=lambda kernel: 0 if kernel.done else 2 - (kernel in self.update))
+        return sum(kernel.done or kernel in self.update for kernel in self.kernels)
+
+    def abandon_update(self) -> None:
+        self.update.rewind()
+        self.kernels = [it for it in self.kernels if it.done or it not in self.update]
+        self.update.abandon(self.slots.values())
 
     @property
     def has_loops(self) -> bool:
@@ -226,6 +245,8 @@ class Tape:
             storage = storage_of(tensor)
             slot = self.slots[key] = Slot(self._external(storage, Layout.of(tensor)), storage)
             self.new_slots.append(slot)
+        if self.update.awaits(slot):
+            self.catch_up([tensor])
         if slot.value.external and slot.value.version_counter is None:
             slot.value.version_counter = version_counter_of(tensor)
         return slot
@@ -282,6 +303,7 @@ class Tape:
 
         With `keep` they get a copy, since the user may change what later kernels start from.
         """
+        assert not self.update.awaits(slot)
         old, data, nbytes = slot.value, slot.value.as_predicted(), slot.storage.nbytes()
         keep = keep or self.must_keep(slot)
         if keep and data is old.storage:
@@ -511,6 +533,7 @@ class Tape:
                 kept.append(kernel)
                 needed.update(kernel.reads)
         self.kernels = kept[::-1]
+        self.update.forget_done()
         self.guards.keep_only(needed)
         self._sources &= needed
         self.reclaimed &= needed
@@ -567,7 +590,7 @@ class Tape:
             self.slots.pop(key_of(slot.storage), None)
             if not slot.value.external:
                 slot.value = Value(slot.value.nbytes, Kind.ACTIVATION, slot.value.layout)
-        self.kernels = [kernel for kernel in self.kernels if kernel.done]
+        self.kernels = [kernel for kernel in self.kernels if kernel.done or kernel in self.update]
         self.end_call()
 
     # The archive

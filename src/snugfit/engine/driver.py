@@ -249,6 +249,31 @@ class Driver:
 
     def start(self, request: PlanRequest, mode: PlanMode = PlanMode.ANY) -> bool:
         """Makes a new plan the current one. Returns False if there is none within the budget."""
+        if self.tape.update:  # it shares no plan with tiles, and none that is over the budget
+            if mode is not PlanMode.TILED and self._start(request, PlanMode.WHOLE):
+                return True
+            self.finish_update()
+        return self._start(request, mode)
+
+    def finish_update(self) -> None:
+        """Runs what is left of a deferred update, and no other kernel."""
+        self.stop()
+        self.tape.catch_up()
+        self.tape.prune()
+        self.make_room()
+        count = self.tape.put_update_first()
+        inputs = self._inputs(PlanRequest(SyncPoint("the end of the update"), kernels=count), True)
+        with self.progress.planning(), system.fewer_collections():
+            is_all = count == len(self.tape.kernels)
+            choice = self.plan_cache.choose(choose_untiled, inputs, None) if is_all else None
+            choice = choice or choose_untiled(inputs) or choose_least_untiled(inputs)
+        self.begin(choice, choice.program.kernels[:count])
+        try:
+            self.advance(choice.program.sync_point)
+        finally:
+            self.stop()
+
+    def _start(self, request: PlanRequest, mode: PlanMode) -> bool:
         self.stop()
         self.tape.prune()
         self.make_room()

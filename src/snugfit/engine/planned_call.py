@@ -183,6 +183,7 @@ class PlannedCall:
         """Returns None unless the call is all of its step so far, as a warm one has to be."""
         driver, tape = self._driver, self._tape
         is_first = not (self._steps.calls or tape.kernels or tape.saves or driver.reserved)
+        is_first &= not tape.update
         is_observed = driver.log or profiling.is_on() or count_modes()
         if not (self._signature and is_first) or is_observed or self._request.is_sharded:
             return None
@@ -257,6 +258,7 @@ class PlannedCall:
 
     def _deliver(self, recorder: Recorder) -> Nodes:
         driver, saver = self._driver, self._phases.saver
+        self._tape.catch_up()
         self._scope.paging.take_back()
         roots = results_with_graphs([ref() for ref in self._results], self._tape)
         nodes = infer_backward(saver, roots, recorder.origins)

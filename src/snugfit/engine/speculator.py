@@ -93,7 +93,8 @@ class Speculator:
 
     def _start(self, call: CallKey) -> None:
         driver = self._driver
-        if not (plans := driver.plan_cache.predictions(call)):
+        # An update overwrites the weights, so it could not be squashed.
+        if driver.tape.update or not (plans := driver.plan_cache.predictions(call)):
             return None
         driver.stop()
         inputs = driver.current_inputs(PlanRequest(), recounts=False)

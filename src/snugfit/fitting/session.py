@@ -72,7 +72,13 @@ class Session:
         self._work = Work(scope, self.pager, self.policy, self._on_planned)
         self._passes = Passes(scope, self._work, coordinator, covers_all)
         self.calls = Calls(scope, self._work, self.pager, coordinator)
-        self.updates = Updates(driver, phases.saver, self.pager, self._work.updating)
+        work = self._work
+
+        def may_defer() -> bool:
+            # Ranks read each other's tables, where they lie and at any moment.
+            return work.may_defer() and not coordinator.exchanges_in_forward
+
+        self.updates = Updates(driver, phases.saver, self.pager, work.updating, may_defer)
         driver.free_memory_with(self._free_memory)
         driver.record_passes_with(self._passes.record)
         self.tensor_code = TensorCode(self._scope, self)

@@ -9,6 +9,7 @@ import torch
 from snugfit import system
 from snugfit._torch import settings
 from snugfit.capture import interrupts
+from snugfit.capture.tensors import is_ordinary, tensors_in
 from snugfit.engine.live_eviction import kept_by_the_program
 from snugfit.engine.options import refuse_meta
 from snugfit.engine.phases import StepPhase
@@ -17,6 +18,8 @@ from snugfit.errors import BudgetError
 from snugfit.fitting import active
 from snugfit.paging.offload_policy import OffloadPolicy
 from snugfit.paging.pager import Pager
+
+_INPUTS_AT_ONCE = 4  # larger inputs may leave an update too little room
 
 
 class Work:
@@ -36,18 +39,47 @@ class Work:
     def idle(self) -> Iterator[None]:
         """Within this, pages can be moved by hand."""
         pages = self._pager.pages
-        with (
-            active.suspended(),
-            self._lock,
-            self._phases.working(),
-            pages.unmarked(),
-            settings.bare(),
-        ):
-            yield
+        with active.suspended(), self._lock:
+            self._finish_update()
+            with self._phases.working(), pages.unmarked(), settings.bare():
+                yield
+
+    def may_defer(self) -> bool:
+        """Returns whether an update is to wait for the next call, which it cannot in tiles."""
+        steps, driver = self._steps, self._driver
+        is_untiled = bool(steps.report and steps.report.tiles == 1 and driver.planning.limit)
+        is_between_steps = self._phases.is_between_steps and not self._phases.backward.active
+        return is_untiled and is_between_steps and not steps.profiler
+
+    def _finish_update(self) -> None:
+        """Runs a deferred update. If it is interrupted or lacks room, it goes on the next time."""
+        driver = self._driver
+        if driver.tape.update and self._phases.phase is StepPhase.WORKING:
+            with settings.bare():
+                driver.finish_update()
+        if not driver.tape.update:
+            return
+        with self._lock, interrupts.held(), settings.bare():
+            with driver.alone(), self._measured():
+                driver.open_tracker()
+                try:
+                    driver.finish_update()
+                except Exception as error:
+                    if not isinstance(error, OSError | MemoryError | torch.OutOfMemoryError):
+                        driver.tape.abandon_update()
+                        error.add_note("The last update has changed only some of the parameters.")
+                    raise
+            self.end_update()
 
     @contextmanager
     def measured(self, then: StepPhase | None = None) -> Iterator[None]:
         """Wraps work that is measured, and that ends the step if it is its first and fails."""
+        self._finish_update()
+        with self._measured(then):
+            yield
+
+    @contextmanager
+    def _measured(self, then: StepPhase | None = None) -> Iterator[None]:
         if not self._driver.has_fitted:
             self._driver.progress.start()
         try:
@@ -86,13 +118,22 @@ class Work:
         with (
             interrupts.held(),
             system.fewer_collections() if is_warm else nullcontext(),
-            self.measured(then),
+            (self._measured if self._overlaps(request, inputs) else self.measured)(then),
             self._paging(request),
         ):
             with call.opened(inputs):
                 yield call
             self._on_planned(request)
         self._phases.end_if_inferring()
+
+    def _overlaps(self, request: Request, inputs: Sequence[Any]) -> bool:
+        """Returns whether a deferred update is to run within this call, and not before it."""
+        driver = self._driver
+        if not (driver.tape.update and request.signature) or driver.tape.update.is_on_tape:
+            return False
+        nbytes = sum(tensor.nbytes for tensor in tensors_in(inputs) if is_ordinary(tensor))
+        is_modest = nbytes * _INPUTS_AT_ONCE <= driver.planning.capacity - driver.off_tape()
+        return is_modest and torch.is_grad_enabled() and not request.is_sharded
 
     @contextmanager
     def _paging(self, request: Request) -> Iterator[None]:

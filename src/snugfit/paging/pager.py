@@ -63,7 +63,7 @@ class Pager:
         is_needed = self._was_needed or policy.must_page(trains)
         if not (is_needed or self.is_on or any(map(paged.owner_of, self._footprint.standing()))):
             return
-        if may_stop and not is_needed and policy.has_plenty(trains):
+        if may_stop and not (is_needed or self._tape.update) and policy.has_plenty(trains):
             self.stop()
             return
         policy.secure_disk(trains)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from snugfit import system
 from snugfit._torch.modes import is_recording
 from snugfit.capture import lists, paged
+from snugfit.capture.deferred_update import Chain, split_off
 from snugfit.capture.program import PlanRequest
 from snugfit.capture.row_updates import RowRecorder
 from snugfit.capture.saving import Saver
@@ -23,6 +24,7 @@ from snugfit.graph import Kind
 from snugfit.paging.pager import Pager
 
 Working = Callable[[bool], AbstractContextManager[None]]
+_CHAINS_AT_ONCE = 2  # a larger one would leave no room for anything to overlap with it
 
 
 def around_closure(
@@ -42,8 +44,17 @@ def _counters(state: Any) -> dict[str, int]:
 
 
 class Updates:
-    def __init__(self, driver: Driver, saver: Saver, pager: Pager, working: Working) -> None:
-        """`working` is told whether the work belongs to a step, and counts towards its budget."""
+    def __init__(
+        self,
+        driver: Driver,
+        saver: Saver,
+        pager: Pager,
+        working: Working,
+        may_defer: Callable[[], bool] = bool,
+    ) -> None:
+        """`working` is told whether the work belongs to a step, and counts towards its budget.
+        `may_defer` says whether the next forward pass is likely to have room for an update."""
+        self._may_defer = may_defer
         self._driver, self._saver, self._pager, self._working = driver, saver, pager, working
         self._tape = driver.tape
         self._has_written = self._has_failed = False
@@ -110,7 +121,8 @@ class Updates:
                 self._pager.registration.claim(tensor)
         results = tuple(slot for slot in tape.visible() if not slot.deferred)
         if results or tape.pending():
-            self._run_pending(optimizer, SyncPoint("the end of the update", materialize=results))
+            end = SyncPoint("the end of the update", materialize=results)
+            self._run_pending(optimizer, end, may_defer=bool(optimizer) and self._may_defer())
 
     @contextmanager
     def _undone_on_error(self, optimizer: Optimizer | None) -> Iterator[None]:
@@ -143,7 +155,9 @@ class Updates:
             self._has_failed = True
             raise
 
-    def _run_pending(self, optimizer: str | None, sync_point: SyncPoint) -> None:
+    def _run_pending(
+        self, optimizer: str | None, sync_point: SyncPoint, may_defer: bool = False
+    ) -> None:
         driver, tape, pending = self._driver, self._tape, self._tape.pending()
         if optimizer:
             self._pager.registration.claim_all()
@@ -157,14 +171,28 @@ class Updates:
         inputs = {v for kernel in pending for v in kernel.reads if v.kind is Kind.INPUT}
         driver.open_tracker()
         if not driver.flush_without_plan(sync_point):
-            if not driver.start(PlanRequest(sync_point), PlanMode.WHOLE):
-                self._plan_otherwise(optimizer, sync_point, inputs)
-            self._has_written = True
-            driver.run_to(sync_point)
+            chains = self._split_off() if may_defer else []
+            if not (chains and driver.flush_without_plan(sync_point)):
+                if not driver.start(PlanRequest(sync_point), PlanMode.WHOLE):
+                    self._plan_otherwise(optimizer, sync_point, inputs)
+                self._has_written = True
+                driver.run_to(sync_point)
+            tape.update.add(chains)
         self._has_written = True
         for value in inputs:
             if value.nbytes > SMALL and value.storage is not None:
                 system.let_go(value.storage)
+
+    def _split_off(self) -> list[Chain]:
+        """Takes the kernels off the tape that can wait for the next forward pass."""
+        driver, tape = self._driver, self._tape
+        if tape.saves or tape.is_tiled or any(kernel.done for kernel in tape.kernels):
+            return []
+        room = (driver.planning.capacity - driver.off_tape()) // _CHAINS_AT_ONCE
+        chains = split_off(tape.kernels, [*tape.pages(), *tape.visible()], room)
+        deferred = {kernel for chain in chains for kernel in chain.kernels}
+        tape.replace_kernels(kernel for kernel in tape.kernels if kernel not in deferred)
+        return chains
 
     def _plan_otherwise(
         self, optimizer: str | None, sync_point: SyncPoint, inputs: set[Value]
