@@ -16,13 +16,15 @@ import snugfit
 from snugfit.capture.kernel import Kernel
 from snugfit.checkpoint.streaming import is_paged
 from snugfit.distributed.parallel.pieces import pages_of
+from snugfit.fitting import active
 
 pytestmark = pytest.mark.any_device
 BUDGET = room_of("4MiB")  # the update of a layer takes 1.5 MiB
 
 
 def is_deferred(model):
-    pages = pages_of(model[0].weight)
+    with active.suspended():
+        pages = pages_of(model[0].weight)
     return bool(pages and pages.tape.update)
 
 
@@ -85,7 +87,9 @@ def look(name, weight):
     return None
 
 
-@pytest.mark.parametrize("name", ["an op", "a list", "a copy", "a write", "the gradient", "new data"])
+@pytest.mark.parametrize(
+    "name", ["an op", "a list", "a copy", "a write", "the gradient", "new data"]
+)
 @pytest.mark.parametrize("inside", [False, True])
 def test_whatever_looks_at_a_weight_sees_it_updated(name, inside):
     def program(fit):
@@ -100,11 +104,12 @@ def test_whatever_looks_at_a_weight_sees_it_updated(name, inside):
     same_when_paged(program, BUDGET, **UNTILED)
 
 
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_learning_rate_in_a_tensor_may_change_after_the_step(fused):
+def test_a_learning_rate_in_a_tensor_may_change_after_the_step(kind, fused):
     def program(fit):
         model = heavy()
-        make = partial(optim.AdamW, lr=torch.tensor(0.01), fused=fused, foreach=False)
+        make = partial(kind, lr=torch.tensor(0.01), fused=fused, foreach=False)
         optimizer = warmed_up(fit, model, make)
         optimizer.param_groups[0]["lr"].fill_(1.0)
         return steps(model, optimizer, 1)
@@ -142,7 +147,7 @@ def test_a_call_that_needs_tiles_after_a_sync_point():
         widening.copies = 256
         return steps(model, optimizer, 1)[1]
 
-    report = same_when_paged(program, BUDGET, compare=torch.testing.assert_close)
+    report = same_when_paged(program, room_of("5MiB"), compare=torch.testing.assert_close)
     assert report.tiles > 1
 
 

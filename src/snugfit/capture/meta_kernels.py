@@ -58,6 +58,15 @@ def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> 
     return left.new_empty((*groups, len(left), right.shape[-1]))
 
 
+def _fused_update(*_: Any, **__: Any) -> None:
+    """torch has no meta kernel for most of its fused optimizers, which only write in place."""
+
+
+for _name in "adam", "adamw", "sgd", "adagrad":
+    _packet = getattr(_aten, f"_fused_{_name}_")
+    META_KERNELS |= {getattr(_packet, overload): _fused_update for overload in _packet.overloads()}
+
+
 @_meta(_aten._transformer_encoder_layer_fwd)
 def _encoder_layer(source: Tensor, width: int, *_: Any, **__: Any) -> Tensor:
     """torch 2.11 has no meta kernel for it."""
