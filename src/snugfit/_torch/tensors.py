@@ -42,7 +42,7 @@ rebuild_tensor = torch._utils._rebuild_tensor_v2
 rebuild_parameter = torch._utils._rebuild_parameter_with_state
 
 # Private methods and properties, by the names under which `__torch_function__` sees them.
-METADATA_METHODS = "_has_compatible_shallow_copy_type", "_is_view"
+METADATA_METHODS = "_has_compatible_shallow_copy_type", "_is_view", "_is_zerotensor"
 TYPED_STORAGE, SPARSE_VALUES, VERSION = "_typed_storage", "_values", "_version"
 SHARE_CUDA = "_share_cuda_"  # the method of a storage that makes its handle for another process
 
