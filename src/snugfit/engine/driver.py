@@ -463,11 +463,12 @@ class Driver:
             self.evict_for_tiles()
             tiled = (inputs := replace(inputs, request=deferring or request)).tiled()
             least = self.tiler.least_of(tiled, inputs.device(tiled.program)) if tiled else None
+            disk = self.tiler.enough_disk(tiled, inputs.device(tiled.program)) if tiled else None
             if least and tiled and tiled.flow.heavy and not self._shares:
                 least = self._with_whole_pages(least, inputs)
             if least and unpaged and not self._shares:
                 least = self.tiler.with_replays(least, unpaged, inputs.device(unpaged.program))
-            return refusal(graphs, least, device, self.planning, unseen, can_tile=bool(tiled))
+            return refusal(graphs, least, device, self.planning, unseen, bool(tiled), disk)
 
     def _with_whole_pages(self, least: LeastTiling, inputs: PlanInputs) -> LeastTiling:
         """Returns `least` with a lower peak, if a budget that streams no page can do with less."""

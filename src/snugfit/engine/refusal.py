@@ -22,7 +22,6 @@ class LeastTiling(NamedTuple):
     plan: Plan
     peak: int  # also in a step whose gradients are there from the start
     ruleless: frozenset[int]  # the ops of the plan that are large, and run whole
-    disk: int | None  # a larger disk with which the present budget would do
 
 
 def refusal(
@@ -32,11 +31,13 @@ def refusal(
     planning: Planning,
     unseen: str | None,
     can_tile: bool,
+    disk: int | None = None,
 ) -> BudgetError:
     """Returns the error for a step that has no plan.
 
     `graphs` are its untiled readings, and `unseen` says why more of it may follow. If it
     `can_tile` and nothing is `tiled`, the tiers are too small for what its loops store.
+    With a `disk` of that many bytes, the present budget would do.
     """
     readings = [variant for graph in graphs for variant in {graph, _accumulating(graph)}]
     ops = ((graph, op) for graph in readings for op in graph.ops[graph.done :])
@@ -59,10 +60,10 @@ def refusal(
         remedies[0] = f"free {format_bytes(needed - planning.budget)} more of the device"
     if missing := [m for m in ("offload", "recompute", "tile") if m not in planning.methods]:
         remedies.append(f"add {' and '.join(map(repr, missing))} to methods")
-    if tiled and tiled.disk:
-        remedies.append(f"allow {format_bytes(tiled.disk)} of disk (disk_budget={tiled.disk})")
+    if disk:
+        remedies.append(f"allow {format_bytes(disk)} of disk (disk_budget={disk})")
         if host := next((tier for tier in device.tiers if tier.name == "host"), None):
-            nbytes = host.capacity + tiled.disk + _SET_ASIDE
+            nbytes = host.capacity + disk + _SET_ASIDE
             remedies.append(f"{format_bytes(nbytes)} of host memory (host_budget={nbytes})")
     elif not (missing or tiled) and sum(t.capacity for t in device.tiers) < worst.plain_peak - peak:
         remedies.append("allow more room to offload to (disk_budget, spill_dir, host_budget)")

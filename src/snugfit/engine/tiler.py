@@ -248,18 +248,20 @@ class Tiler:
         """Returns the least that tiles can reach, for a refusal."""
         if not (tiling := self.least(tiled, device)):
             return None
-        plan, device, capacity = tiling.plan, self._settled(device), self._planning.capacity
-        disk = next((tier for tier in device.tiers if tier.name == "disk"), typical_disk())
-        enough = None
-        if disk.capacity < sum(buffer.nbytes for buffer in tiled.flow.graph.buffers):
-            enough = least_disk(tiled.flow, capacity, device, disk, self.grain)
-        if enough:  # `Machine.describe` sets this much aside
-            enough += BLOCK * len(tiled.program.activations)
+        plan = tiling.plan
         ops = enumerate(zip(tiling.items, plan.graph.ops, strict=True))
         ruleless = (at for at, (item, op) in ops if isinstance(item, int) and op.traffic > LARGE)
-        return LeastTiling(
-            plan, plan.planned_peak + tiled.fresh_gradients, frozenset(ruleless), enough
-        )
+        return LeastTiling(plan, plan.planned_peak + tiled.fresh_gradients, frozenset(ruleless))
+
+    def enough_disk(self, tiled: TiledProgram, device: Device) -> int | None:
+        """Returns a larger disk with which the present budget would do, if there is one."""
+        device = self._settled(device)
+        disk = next((tier for tier in device.tiers if tier.name == "disk"), typical_disk())
+        if disk.capacity >= sum(buffer.nbytes for buffer in tiled.flow.graph.buffers):
+            return None
+        enough = least_disk(tiled.flow, self._planning.capacity, device, disk, self.grain)
+        set_aside = BLOCK * len(tiled.program.activations)  # by `Machine.describe`
+        return enough + set_aside if enough else None
 
     def with_replays(self, least: LeastTiling, tiled: TiledProgram, device: Device) -> LeastTiling:
         """Returns `least` with a lower peak, if loops that are replayed can do with less."""
