@@ -143,6 +143,14 @@ def attention(x, **options):
     return F.scaled_dot_product_attention(heads, heads.sin(), heads.cos(), **options)
 
 
+def causal_and_padded(x):
+    """A long causal mask becomes this call, which `F.scaled_dot_product_attention` refuses."""
+    heads = x.unflatten(2, (3, 4)).transpose(1, 2).contiguous().cpu()
+    bias = band(x)[None, None, :1].cpu().to(x.dtype).log()
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return op(heads, heads.sin(), heads.cos(), is_causal=True, attn_mask=bias)[0].to(x.device)
+
+
 def band(x):
     at = torch.arange(x.shape[1])
     return (at[:, None] - at).abs() < 5
@@ -157,6 +165,7 @@ for name, function in {
     "attention": attention,
     "causal attention": lambda x: attention(x, is_causal=True),
     "banded attention": lambda x: attention(x, attn_mask=band(x), scale=0.3),
+    "causal, padded attention": causal_and_padded,
     "grouped attention": lambda x: F.scaled_dot_product_attention(
         x.unflatten(2, (4, 3)).transpose(1, 2),
         *[x[..., :6].unflatten(2, (2, 3)).transpose(1, 2)] * 2,

@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from snugfit import system
 from snugfit._torch import autograd, profiling, settings
 from snugfit._torch.dispatch import (
+    Autocast,
     OpOverload,
     autocast_inside,
     autocasting,
@@ -33,7 +34,15 @@ from snugfit._torch.tensors import (
     tensor_users,
 )
 from snugfit.backends import backend_for
-from snugfit.capture import aliases, barriers, compiled_regions, experts, interrupts, lists
+from snugfit.capture import (
+    aliases,
+    barriers,
+    causal_masks,
+    compiled_regions,
+    experts,
+    interrupts,
+    lists,
+)
 from snugfit.capture.backward_inference import Origins
 from snugfit.capture.barriers import Use
 from snugfit.capture.kernel import Change, Kernel
@@ -205,7 +214,9 @@ class Recorder(ThreadMode):
         is_for_now = use is not Use.ALIAS and not tensor.is_cpu
         if not is_for_now:
             tape.exposed[key_of(storage)] = StorageWeakRef(storage)
-        if (slot := tape.slots.get(key_of(storage))) and slot.read:
+        if slot := tape.slots.get(key_of(storage)):
+            slot.known = None
+        if slot and slot.read:
             (tape.guards.detach_readers if is_for_now else tape.guards.watch_readers)(slot.value)
 
     def before_random_state(self, generator: torch.Generator) -> None:
@@ -302,6 +313,34 @@ class Recorder(ThreadMode):
         if self._tape.is_paging and (fewer := self._with_used_experts(op, operator, args)):
             args, tensors = fewer, tensors_among(fewer, kwargs)
             self._note_op(None)
+        if operator.name in causal_masks.ATTENTION and (
+            leaner := causal_masks.without_square_mask(self._tape, op, args, kwargs)
+        ):
+            (args, kwargs), tensors = leaner, tensors_among(*leaner)
+            self._note_op(None)
+        result = self._compute(op, operator, args, kwargs, tensors, autocast)
+        if operator.name in causal_masks.FOLLOWED and not (operator.writes or "alpha" in kwargs):
+            again = partial(self._for_the_last_row, op, operator, kwargs)
+            causal_masks.follow(self._tape, operator.name, args, result, again)
+        return result
+
+    def _for_the_last_row(
+        self, op: OpOverload, operator: Operator, kwargs: Kwargs, args: Args
+    ) -> Any:
+        self._obstruct("it makes a causal mask for a long context")
+        self._note_op(None)
+        return self._compute(op, operator, args, kwargs, tensors_among(args, kwargs), ())
+
+    def _compute(
+        self,
+        op: OpOverload,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        tensors: list[Tensor],
+        autocast: Autocast,
+    ) -> Any:
+        """Records a kernel, or runs it at once if it is trifling or has no prediction."""
         prediction = self._tape.predictor.predict(op, args, kwargs)
         self._note_op(prediction)
         targets = written(operator, args, kwargs)

@@ -111,7 +111,9 @@ class Ref(NamedTuple):
 class Slot:
     """One storage that the model's code has seen, and the value that it holds now."""
 
-    __slots__ = ("anchor", "deferred", "feeds", "read", "saves", "storage", "tensors", "value")
+    __slots__ = (
+        *("anchor", "deferred", "feeds", "read", "saves", "storage", "tensors", "value", "known"),
+    )
 
     def __init__(self, value: Value, storage: UntypedStorage, anchor: Tensor | None = None) -> None:
         self.value, self.storage = value, storage
@@ -121,6 +123,7 @@ class Slot:
         self.read = False
         self.feeds = False  # it was read by a kernel that may run again
         self.deferred = False  # its placeholders are stand-ins
+        self.known: tuple[Value, object] | None = None  # a value, and what `causal_masks` knows
 
     @staticmethod
     def behind(placeholder: Tensor, value: Value) -> "Slot":

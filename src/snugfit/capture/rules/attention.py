@@ -1,6 +1,6 @@
 """Fused attention, by blocks of queries. Each block sees all the keys that it may attend to."""
 
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ def attention(cut: Lowering) -> None:
             named[name] = named[name][:, :, :stop]
         seen = named["key"].shape[2]
         mask = named["query"].new_full((stop - start, seen), -inf).triu_(start + 1)
+        if args.attn_mask:
+            mask = mask + named["attn_mask"][..., :seen]
         results = again(tile, *named.values(), is_causal=False, attn_mask=mask)
         if not is_backward:
             return results
@@ -44,6 +46,7 @@ def attention(cut: Lowering) -> None:
     operands = [(cut.get(name), _AXES.get(name, _QUERIES)) for name in names]
     if args.attn_mask:
         operands[-1] = args.attn_mask, _QUERIES[4 - len(args.attn_mask.layout.shape) :]
+    masks = args.is_causal * (1 + prod(args.attn_mask.layout.shape[:-2]) if args.attn_mask else 1)
     places = [_QUERIES, _KEYS, _KEYS] if is_backward else [_QUERIES, _QUERIES[:3]]
     cut.tile(
         *(compute, domain, operands, zip(cut.results, places, strict=True)),
@@ -51,5 +54,5 @@ def attention(cut: Lowering) -> None:
         outer=1,
         gates=FIRST * is_backward,
         flops=cut.kernel.prediction.flops,
-        workspace=domain[2] * keys[2] * args.query.layout.dtype.itemsize * args.is_causal,
+        workspace=domain[2] * keys[2] * args.query.layout.dtype.itemsize * masks,
     )
