@@ -6,6 +6,7 @@ from functools import partial
 from itertools import groupby
 
 import pytest
+import random_programs
 import torch
 from devices import room_of
 from pages import UNTILED, heavy, loss_of, same_when_paged, steps
@@ -16,10 +17,15 @@ import snugfit
 from snugfit.capture.kernel import Kernel
 from snugfit.checkpoint.streaming import is_paged
 from snugfit.distributed.parallel.pieces import pages_of
-from snugfit.fitting import active
+from snugfit.fitting import active, work
 
 pytestmark = pytest.mark.any_device
 BUDGET = room_of("4MiB")  # the update of a layer takes 1.5 MiB
+
+
+@pytest.fixture(autouse=True)
+def however_short_the_call(monkeypatch):
+    monkeypatch.setattr(work, "_RECORDING", 0.0)
 
 
 def is_deferred(model):
@@ -206,3 +212,21 @@ def test_save_and_release_finish_it(tmp_path):
 def saved(model, folder):
     snugfit.save(model, folder / "saved")
     return folder / "saved"
+
+
+def test_it_does_not_wait_for_a_call_that_takes_longer_to_record_than_to_run(monkeypatch):
+    monkeypatch.setattr(work, "_RECORDING", 60.0)
+    optimizer = optim.AdamW((model := fitted(heavy())).parameters())
+    for _ in range(3):
+        loss_of(model).backward()
+        optimizer.step()
+    assert is_paged(model[0].weight)
+    assert not is_deferred(model)
+
+
+@pytest.mark.cpu_only("the programs use numpy's aliases")
+@pytest.mark.parametrize("end", [30, pytest.param(150, marks=pytest.mark.slow)])
+def test_random_programs_see_what_plain_pytorch_does(end, earlier_garbage_stays):
+    modes = random_programs.MODES
+    seeds = [seed for seed in range(end) if modes[seed % len(modes)] == "paged"]
+    assert not any(random_programs.check(seed).went_over for seed in seeds)

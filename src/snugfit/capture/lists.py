@@ -11,13 +11,14 @@ _PREFIXES = "_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_a
 _SCALARS_IN_A_TENSOR = "_foreach_addcdiv", "_foreach_addcmul"
 
 
-def is_listed(name: str) -> bool:
-    return name.startswith(_PREFIXES)
+def counts_as_it_runs(name: str) -> bool:
+    """Returns whether an op's own kernel raises its targets' versions. A fused one never does."""
+    return name.startswith(_PREFIXES) and not name.startswith("_fused_")
 
 
 def is_elementwise(name: str, args: tuple[Any, ...]) -> bool:
     """Returns whether an op acts independently on each of several items of its lists."""
-    if not (is_listed(name) and _count(args) > 1):
+    if not (name.startswith(_PREFIXES) and _count(args) > 1):
         return False
     return not (name.startswith(_SCALARS_IN_A_TENSOR) and hasattr(args[-1], "shape"))
 

@@ -435,7 +435,7 @@ class Recorder(ThreadMode):
         tape = self._tape
         self._watch(tensors[operator.ignores_data :])
         slots = dict.fromkeys(map(tape.slot_of, targets))
-        if lists.is_listed(operator.name):  # these count a change only as they run
+        if lists.counts_as_it_runs(operator.name):
             torch.autograd.graph.increment_version(targets)
         kernel = self._kernel(op, operator, prediction, args, kwargs)
         is_final = self._backward and not prediction.fresh and all(s.value.external for s in slots)
