@@ -1,6 +1,6 @@
 """Fine-tuning of language models, beside the same job without snugfit.
 
-Usage: python -m benchmarks.language [qlora | sft | compiled | experts ...] [--scale 0.05]
+Usage: python -m benchmarks.language [qlora | sft | compiled | experts | context ...] [--scale 0.05]
 
 `qlora` needs 10 GB of free disk. `sft` downloads HuggingFaceTB/SmolLM2-135M-Instruct.
 """
@@ -8,6 +8,7 @@ Usage: python -m benchmarks.language [qlora | sft | compiled | experts ...] [--s
 import argparse
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -29,7 +30,9 @@ from benchmarks.paging import (
     scaled_budget,
     write_llama,
 )
+from snugfit.graph import Phase
 from snugfit.integrations.transformers import FitCallback, from_pretrained
+from snugfit.units import GiB
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -225,7 +228,33 @@ def experts(scale: float) -> None:
     )
 
 
-JOBS = {"qlora": qlora, "sft": sft, "compiled": compiled, "experts": experts}
+def context(scale: float) -> None:
+    """Predicts a frozen Llama 8B on a virtual H100, in the memory that checkpointing takes."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+    config = transformers.LlamaConfig(
+        **sizes, num_key_value_heads=8, max_position_embeddings=2**17, use_cache=False
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config).bfloat16()
+        tokens = torch.ones(1, round(16384 * scale), dtype=torch.long)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("norm" in name)
+    plan = partial(snugfit.plan, model, (), {"input_ids": tokens, "labels": tokens}, device="h100")
+    model.gradient_checkpointing_enable()
+    budget = plan().plain_peak
+    model.gradient_checkpointing_disable()
+    found = plan(budget=budget)
+    forward = (op for op in found.plain.ops if op.phase is Phase.FORWARD)
+    again = sum(op.seconds for op in forward if ".layers." in op.site.module)
+    print(
+        f"context, predicted for {tokens.numel()} tokens: plain {found.plain_peak / GiB:.1f} GiB, "
+        f"{found.plain_step_seconds:.2f} s; in {budget / GiB:.1f} GiB, checkpointing "
+        f"{found.plain_step_seconds + again:.2f} s and snugfit {found.step_seconds:.2f} s",
+        flush=True,
+    )
+
+
+JOBS = {job.__name__: job for job in (qlora, sft, compiled, experts, context)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.language", description=__doc__)

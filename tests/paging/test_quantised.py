@@ -29,10 +29,10 @@ slow = pytest.mark.slow
     ],
 )
 def test_weights_are_paged(kind, trains):
-    was_paged = []
+    was_paged, has_outliers = [], kind.endswith("outliers")  # that product alone takes 3.3 MiB
 
     def program(fit):
-        depth = DEPTH * (2 if kind == "torchao-nf4" else 1)
+        depth = DEPTH * (2 if kind == "torchao-nf4" or has_outliers else 1)
         model, found = fit(adapted(LAYERS[kind], depth)).train(trains), []
         for _ in range(2):
             with torch.set_grad_enabled(trains):
@@ -44,7 +44,7 @@ def test_weights_are_paged(kind, trains):
         was_paged.append(has_pages(model[-1].base))
         return found
 
-    report = same_when_fitted(program, BUDGET)
+    report = same_when_fitted(program, "6MiB" if has_outliers else BUDGET)
     assert was_paged == [False, True]
     assert report.measured_peak <= report.budget
 

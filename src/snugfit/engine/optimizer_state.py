@@ -40,10 +40,16 @@ class State(NamedTuple):
     temporaries: int | None = None  # bytes for each element, if it updates one weight at a time
 
     def nbytes(self, weight: Tensor, dtype: torch.dtype | None = None) -> int:
-        count, blocks = weight.numel(), self.blocks
+        count, blocks = _own_elements(weight), self.blocks
         if blocks and count >= blocks.least and id(weight) not in blocks.exempt:
             return self.copies * (count * blocks.bits // 8 + _FLOAT32 * -(-count // blocks.size))
         return self.copies * count * (self.itemsize or (dtype or weight.dtype).itemsize)
+
+
+def _own_elements(weight: Tensor) -> int:
+    """Of a `DTensor`, a rank has only its shard."""
+    with torch.no_grad():
+        return int(getattr(weight, "to_local", lambda: weight)().numel())
 
 
 def state_of(optimizer: Optimizer, group: Group, backend: Backend) -> State:
