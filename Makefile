@@ -26,7 +26,7 @@ test: .venv/.ready
 	$(DIFFERENTIAL) -m "not slow" $(SAMPLE)
 
 test-slow: .venv/.ready
-	$(PYTEST) -m "slow and not gpu"
+	$(PYTEST) -m "slow and not slowest and not gpu"
 	$(GPU_TESTS) -m slow
 	$(DIFFERENTIAL) -m "not slow and any_device" tests/training/test_architectures.py tests/warm tests/scope
 	$(ON_STUB) -m benchmarks.gpu_check --quick
@@ -40,6 +40,7 @@ test-oldest: .venv-oldest/.ready
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(OPTIONS) -m "not slow and not gpu"
 
 test-all: test test-slow test-cuda
+	$(PYTEST) -m slowest
 
 lint: .venv/.ready
 	$(BIN)/ruff check

@@ -154,6 +154,7 @@ def one_rank_too_large(way):
     return needed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["ddp", "parallelize"])
 def test_a_budget_error_on_one_rank_is_raised_on_all_and_the_job_can_go_on(way):
     first, second = on_ranks(2, one_rank_too_large, way)

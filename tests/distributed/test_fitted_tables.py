@@ -73,6 +73,7 @@ def all_trained():
     return {name: trained(name) for name in CASES}
 
 
+@pytest.mark.slow
 def test_fit_before_or_after_gives_the_weights_of_one_process(subtests):
     results = on_ranks(2, all_trained)
     for name, (*_, is_to_be_paged) in CASES.items():

@@ -206,6 +206,7 @@ def all_trained(names):
     return {name: trained(name) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "names"), [(2, [*CASES][::2]), (3, [*CASES][1::2]), (4, [*SHARDED][:6])]
 )

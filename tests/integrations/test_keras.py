@@ -118,6 +118,7 @@ def test_a_mixed_precision_policy_keeps_its_results():
     assert_same(*results)
 
 
+@pytest.mark.slow
 def test_a_tiled_output_its_loss_and_its_metrics_stay_in_the_budget():
     random = np.random.default_rng(0)
     x, y = (torch.from_numpy(random.random((1, 512, 512, n), np.float32)) for n in (1, 16))

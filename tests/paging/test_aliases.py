@@ -34,6 +34,7 @@ ALIASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_before", [True, False], ids=["before paging", "afterwards"])
 @pytest.mark.parametrize("alias", ALIASES)
 def test_an_alias_follows_its_weight_and_writes_to_it(alias, is_before):

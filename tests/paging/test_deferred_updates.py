@@ -93,6 +93,7 @@ def look(name, weight):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["an op", "a list", "a copy", "a write", "the gradient", "new data"]
 )
@@ -157,6 +158,7 @@ def test_a_call_that_needs_tiles_after_a_sync_point():
     assert report.tiles > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 3, 20, 41])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
 def test_a_call_that_fails_loses_nothing_of_the_update(error, at, monkeypatch):

@@ -231,6 +231,7 @@ def raising_from(where, optimizer, error):
     return partial(optimizer.step, fail) if where == "closure" else optimizer.step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "error", "options", "earlier_steps"),
     [
@@ -296,6 +297,7 @@ def test_a_step_that_is_refused_changes_nothing(earlier_steps):
     same_when_paged(program, **UNTILED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [{}, {"foreach": True}, {"fused": True}])
 @pytest.mark.parametrize("is_given", [False, True])
 def test_one_optimizer_and_one_norm_for_two_paged_models(kind, is_given):

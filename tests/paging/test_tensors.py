@@ -71,6 +71,7 @@ def test_writes_reach_the_model(write):
     same_when_paged(program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("assign", [False, True])
 def test_both_state_dicts_save_and_resume(assign):
     def program(fit):

@@ -138,6 +138,7 @@ def test_too_small_a_disk_is_named():
     assert refused.value.plain_peak > 12 * MiB
 
 
+@pytest.mark.slow
 def test_with_a_small_host_a_refusal_names_nearly_the_least_budget():
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4}
     config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=1, **sizes)

@@ -105,6 +105,7 @@ def program(fit):
     return [train(model, model(batch(rows))) for rows in (2048, 1531)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("methods", [["offload"], ["offload", "recompute"]])
 @pytest.mark.parametrize("budget", ["min", "5MiB"])
 def test_results_hold_in_any_order_that_the_plan_allows(streams, budget, methods):
@@ -129,6 +130,7 @@ def test_tiles_hold_in_any_order_too(streams, monkeypatch):
     assert not any(streams.queues.values())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::snugfit.BudgetWarning")
 @pytest.mark.parametrize("direction", ["store", "load"])
 def test_a_missing_wait_would_be_noticed(streams, monkeypatch, direction):

@@ -68,6 +68,7 @@ def test_higher_derivatives_are_planned_like_any_other_work(loss, budget, in_a_b
         assert_saved_memory(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [penalty, second_derivative])
 def test_higher_derivatives_in_tiles(loss):
     def build():

@@ -188,6 +188,7 @@ def test_a_model_has_the_names_that_stored_checkpoints_have():
     assert names == {"mean", "std", "centre", "spread", "encoder", "head"}
 
 
+@pytest.mark.slowest
 @pytest.mark.slow
 def test_folds_of_a_patch_encoder_in_bfloat16(tmp_path):
     make_cohort(tmp_path, scale=2)

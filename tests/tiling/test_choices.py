@@ -38,6 +38,7 @@ def planned(side, *middle, **options):
     return snugfit.plan(model, x, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 def test_a_layer_larger_than_the_budget_is_tiled_and_only_then():
     def program(fit):
@@ -65,6 +66,7 @@ def test_no_kernel_sees_more_elements_than_the_device_can_index(monkeypatch):
     assert max(seen) <= 2**19
 
 
+@pytest.mark.slow
 def test_a_tile_that_takes_more_than_its_estimate_corrects_it(monkeypatch):
     def wasteful(*args, real=torch.convolution):
         return real(*args), torch.empty(24 * args[0].numel()).fill_(0)
@@ -142,6 +144,7 @@ def blurring():
     RULES.pop("snugfit_tests::blur", None)
 
 
+@pytest.mark.slow
 def test_a_large_op_with_no_rule_is_named_with_the_remedy(blurring):
     model = snugfit.fit(classifier(blurring).double(), "12MiB")
     x, before = torch.randn(1, 1, 512, 512, dtype=torch.float64), state_of(model)

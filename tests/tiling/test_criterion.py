@@ -40,6 +40,7 @@ def test_in_float64_it_is_plain_pytorch_in_a_tenth_of_the_memory():
     assert report.measured_peak <= report.budget <= report.plain_peak / 10
 
 
+@pytest.mark.slowest
 def test_under_autocast_it_is_as_near_to_float32_as_plain_pytorch_is():
     (_, exact, *_), (want, plain, *_) = step(112), step(112, autocast=True)
     loss, tiled, _, report = step(112, "48MiB", autocast=True)

@@ -114,6 +114,7 @@ def unplugged(part):
     raise OSError("the scanner is gone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize(
     ("fault", "words"),

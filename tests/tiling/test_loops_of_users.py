@@ -190,6 +190,7 @@ def test_backward_tiles_with_no_gradient_are_not_computed(pool, skips, monkeypat
     assert (planned - calls.call_count > 10) == skips
 
 
+@pytest.mark.slow
 def test_a_second_order_pass():
     def program(fit):
         model, x = fit(convnet()), image().requires_grad_()

@@ -38,6 +38,7 @@ def layer(rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_random_networks_on_blank_pictures(seed):
     def program(fit):

@@ -25,6 +25,7 @@ def unrolled(cell, calls, between=lambda *_: None):
     return state_of(cell)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_the_tape_stays_as_short_however_many_calls_came_before(way):
     prune, lengths = Tape.prune, []

@@ -49,6 +49,7 @@ def test_only_the_chosen_steps_are_logged(steps, tmp_path):
     snugfit.release(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [*WAYS, "tile"])
 def test_a_trace_has_what_the_step_did_beside_what_was_predicted(way, tmp_path):
     model = stack(nn.LayerNorm(256), depth=8, width=256)

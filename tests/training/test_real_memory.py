@@ -101,6 +101,7 @@ def test_memory_threads_and_files_stay_flat_over_200_steps():
     assert seen[-1][1:] == seen[1][1:]
 
 
+@pytest.mark.slow
 def test_onednns_caches_do_not_grow_with_each_new_shape():
     done = in_a_new_process(
         """

@@ -173,6 +173,7 @@ def test_a_tiled_plan_writes_less_once_its_kernels_have_turned_out_fast(seconds_
     assert all(report.measured_peak <= 40 * MiB for report in reports)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_room_for_outputs_that_the_user_drops_is_used_and_given_back(seconds_of, way):
     seconds_of(lambda name, share: 1e-3)
