@@ -162,6 +162,7 @@ def build_dataflow(
     graph = program.graph._replace(done=sum(kernel.done for kernel in kernels))
     fresh = sum(value.nbytes for value in trace.gradients)
     flow = Dataflow(graph, access, operands, builder.exacting(), builder.heavy(modest))
+    flow = flow._replace(is_partial=bool(whole.nbytes))
     redrawing = None
     if most_for_a_draw := max((needed for _, needed in found), default=0):
         leaner = replace(lowerer, room=most_for_a_draw // 2)

@@ -216,3 +216,4 @@ class Dataflow(NamedTuple):
     # Pages that are streamed, and what is as large as one of them, such as its gradient.
     heavy: frozenset[int] = frozenset()
     ranks: int = 1  # that share the tiles of each loop
+    is_partial: bool = False  # ops that have room were not given their rules

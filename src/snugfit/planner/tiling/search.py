@@ -61,7 +61,8 @@ def tile_within(
     search.try_streaming(budget, effort)
     if (best := search.best) and best is in_memory:
         return search.polished(best, budget)
-    if best is None and search.fixed < budget:
+    # The least plan has the smallest tiles, and is a last resort even with all ops in tiles.
+    if best is None and search.fixed < budget and not flow.is_partial:
         best = search.least(budget)
     return best if best and best.plan.planned_peak <= budget else None
 

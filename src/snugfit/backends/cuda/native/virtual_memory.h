@@ -54,7 +54,7 @@ struct Mapping {
 class VirtualMemory {
  public:
   VirtualMemory(c10::DeviceIndex device, size_t slab_span)
-      : device_(device), slab_span_(slab_span), span_((1 + STITCHED_PER_SLAB) * slab_span) {
+      : device_(device), span_((1 + STITCHED_PER_SLAB) * slab_span) {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
     size_t granularity = 0;
@@ -62,7 +62,11 @@ class VirtualMemory {
                          CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     TORCH_CHECK(granularity && PAGE % granularity == 0, "this card's pages are ", granularity,
                 " bytes");
-    SNUGFIT_DRIVER_CHECK(cuMemAddressReserve, &base_, span_, PAGE, 0, 0);
+    // A process may be allowed fewer addresses. Then mappings are dropped more often.
+    while (SNUGFIT_DRIVER(cuMemAddressReserve)(&base_, span_, PAGE, 0, 0) != CUDA_SUCCESS) {
+      span_ = round_up(span_ / 2, PAGE);
+      TORCH_CHECK(span_ >= 2 * slab_span, "the CUDA driver has no addresses to reserve");
+    }
     addresses_.give(slab_span, span_ - slab_span);
     allow(device);
   }
@@ -144,7 +148,9 @@ class VirtualMemory {
   }
 
  private:
-  static constexpr size_t STITCHED_PER_SLAB = 8;  // addresses cost no memory
+  // A step finds its mappings again only if all have addresses, and that of a long context maps
+  // some forty times the card.
+  static constexpr size_t STITCHED_PER_SLAB = 64;
 
   static bool had_room(CUresult result) {
     TORCH_CHECK(result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY,
@@ -175,7 +181,7 @@ class VirtualMemory {
   }
 
   const c10::DeviceIndex device_;
-  const size_t slab_span_, span_;
+  size_t span_;
   CUmemAllocationProp properties_{};
   CUdeviceptr base_ = 0;
   FreeList addresses_;
