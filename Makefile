@@ -63,6 +63,7 @@ bench: .venv/.ready
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.trainers
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.embedded
