@@ -79,7 +79,8 @@ class CopySpace:
             )
             spare = executor.plan.planned_peak - taken - sum(outputs)  # for their gradients
             copied = sum(copy.nbytes for copy in driver.tape.guards.copies())
-            room = min(room, max(spare, _ALWAYS - copied)) - driver.headroom.loss
+            loss = max(driver.headroom.loss, driver.eager_loss)  # or it would end a warm step
+            room = min(room, max(spare, _ALWAYS - copied)) - loss
         return room
 
     def store(self, values: list[Value]) -> None:

@@ -96,6 +96,7 @@ class Driver:
         self.persistent = PersistentMemory({}, 0, 0, None)
         self.reserved = 0  # bytes held by calls on the eager fast path, and by mapped files
         self.headroom = Headroom()
+        self.eager_loss = 0  # bytes that the user's loss has taken between the passes, with no plan
         self.planned_beside = 0  # what `unplanned` was as the current plan began
         self._outgrown_by = 0
         self.growth = 0  # bytes that the calls of the last plan take in plain PyTorch
@@ -129,6 +130,9 @@ class Driver:
     def reserve(self, nbytes: int) -> None:
         """Counts so many bytes from now on that no plan knows of."""
         self.reserved = nbytes
+
+    def note_eager_loss(self, nbytes: int) -> None:
+        self.eager_loss = nbytes
 
     def keep_free(self, headroom: Headroom) -> None:
         self.headroom = headroom

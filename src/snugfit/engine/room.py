@@ -110,6 +110,8 @@ class Room:
         # A resumed run has to make the plans of an unbroken one.
         if sum(wanted) < self._too_much and not driver.planning.repeatable:
             driver.keep_free(wanted)
+        if self._wanted and not self._is_short:
+            driver.note_eager_loss(self._wanted)
         self._wanted, self._in_graphs, self._is_short = 0, 0, False
 
     def give_up_headroom(self) -> bool:
