@@ -91,7 +91,8 @@ class Steps:
             self.cache.forget()
             self.traces.clear()
             self._driver.plan_cache.clear()
-            warn_of_excess(stats.measured_peak, budget)
+            if not self.is_released:  # or else its loss has run outside of any budget
+                warn_of_excess(stats.measured_peak, budget)
             return
         # The next steps leave room for tensor code that had none, and so have only one call.
         is_alone = all(call.is_tensor_code for call in calls[1:])
