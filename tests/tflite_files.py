@@ -35,7 +35,9 @@ def tensor(shape, dtype="float32", *, scale=None, zero=0, axis=0, name="", **fie
 
 
 def constant(array, dtype=None, **options):
-    """Python's numbers become int32 and float32."""
+    """Python's numbers become int32 and float32. "int4" is int8 that the file will pack."""
+    if dtype == "int4":
+        dtype, options = "int8", {**options, "is_int4": True}
     if dtype is None and not hasattr(array, "dtype"):
         dtype = {"i": "int32", "f": "float32", "b": "bool"}[np.asarray(array).dtype.kind]
     array = np.asarray(array, dtype)
@@ -51,8 +53,12 @@ def state(shape, dtype="float32", *, initial=None, zero=0, **options):
 
 def random_array(rng, shape, dtype="float32"):
     """Floats are standard normal, and integers cover their type's range."""
+    if dtype == "int4":
+        return rng.integers(-8, 8, shape, "int8")
     if np.dtype(dtype).kind == "f":
         return rng.standard_normal(shape).astype(dtype)
+    if np.dtype(dtype).kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
@@ -120,7 +126,7 @@ class _Subgraph:
         self._append(layer.op, *numbers, layer.options)
 
     def _tensor(self, it, name):
-        kind = getattr(schema.TensorType, it.dtype.upper())
+        kind = getattr(schema.TensorType, "INT4" if it.is_int4 else it.dtype.upper())
         made = schema.TensorT(list(it.shape), kind, name=name, isVariable=it.is_state)
         if it.quantization:
             scales, zeros, axis = it.quantization
@@ -129,8 +135,11 @@ class _Subgraph:
             )
         if it.data is not None:
             made.buffer = len(self.model.buffers)
-            data = np.asarray(it.data, it.dtype).tobytes()
-            self.model.buffers.append(_AlignedBuffer(np.frombuffer(data, np.uint8)))
+            data = np.frombuffer(np.asarray(it.data, it.dtype).tobytes(), np.uint8)
+            if it.is_int4:
+                halves = np.pad(data & 15, (0, len(data) % 2))
+                data = halves[::2] | halves[1::2] << 4
+            self.model.buffers.append(_AlignedBuffer(data))
         return made
 
     def _append(self, op, inputs, outputs, options):

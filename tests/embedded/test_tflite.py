@@ -232,12 +232,14 @@ def test_weights_of_four_bits_are_unpacked_as_in_tflite_micro():
     )
     found, results = parse(content), []
     assert found.tensors[W].data.ravel().tolist() == [-8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 7]
-    for each in content, write(found):
+    assert found.tensors[W].is_int4
+    plain = edited({lambda m: m.buffers[1]: {"data": found.tensors[W].data.view(np.uint8).ravel()}})
+    for each in content, write(found), plain:
         oracle = runtime.Interpreter.from_bytes(each, arena_size=2**14)
         oracle.set_input(np.arange(-9, 15, dtype=np.int8).reshape(1, 3, 4, 2) % 3 - 4, 0)
         oracle.invoke()
         results.append(oracle.get_output(0).tolist())
-    assert results[0] == results[1]
+    assert results[0] == results[1] == results[2]
 
 
 def test_dead_channels_and_scalars_are_sound():

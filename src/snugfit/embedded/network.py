@@ -34,6 +34,7 @@ class Tensor:
     data: Array | None = field(default=None, repr=False)  # of a constant
     initial: Array | None = field(default=None, repr=False)  # of state, which outlives a run
     flaw: str = ""  # why no kernel can use it. Then its other fields only stand in.
+    is_int4: bool = False  # of a constant that the file packs two to a byte. `data` has it as int8.
 
     @property
     def size(self) -> int:

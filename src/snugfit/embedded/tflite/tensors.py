@@ -42,7 +42,7 @@ def tensor_of(record: TensorRecord, *, is_written: bool) -> Tensor:
         # A scalar's shape, and a list of no axes, are constants with no items.
         _require(tensor.size or (is_constant and shape == (0,)), f"is empty: its shape is {shape}")
         if is_constant and (len(record.content) or not tensor.size):
-            tensor = replace(tensor, data=_data(tensor, record))
+            tensor = replace(tensor, data=_data(tensor, record), is_int4=record.type == "INT4")
         else:
             limit = f"the limit of {TENSOR_BYTES // MiB} MiB"
             _require(tensor.nbytes <= TENSOR_BYTES, f"is {tensor.layout}, which is over {limit}")
