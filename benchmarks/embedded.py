@@ -23,7 +23,7 @@ from snugfit.errors import InputError, UnsupportedError
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import firmware
-from cortex_m4 import PORTABLE, run_on_m4
+from cortex_m import PORTABLE, run_on
 from tflite_files import write
 from tiny_models import MODELS
 
@@ -73,7 +73,9 @@ def measure(content: bytes, folder: Path) -> list[str]:
     program, inputs = firmware.compiled(network, "least"), firmware.random_inputs(network, 1)
     firmware.write_c(program, folder)
     ours, theirs = on_host(folder, program, inputs[0]), on_tflite_micro(content, inputs[0])
-    dsp, portable = (run_on_m4(folder, network, inputs, ("-O2", *it)) for it in ((), (PORTABLE,)))
+    dsp, portable = (
+        run_on("m4", folder, network, inputs, ("-O2", *it)) for it in ((), (PORTABLE,))
+    )
     for build in dsp, portable:
         firmware.assert_same([build.runs[0].outputs], firmware.reference(content, inputs), network)
     fast, plain = dsp.runs[0].instructions, portable.runs[0].instructions

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from cortex_m4 import PORTABLE, run_on_m4
+from cortex_m import CORES, PORTABLE, run_on
 from firmware import assert_same, compiled, random_inputs, reference, write_c
 from product_layers import (
     RANDOM_LAYERS,
@@ -37,7 +37,7 @@ def checked_runs(model, folder, way, *builds, edit=str, compiler="arm-none-eabi-
     (folder / "net.c").write_text(edit((folder / "net.c").read_text()))
     expected, found = reference(content, inputs), []
     for flags in builds:
-        build = run_on_m4(folder, model, inputs, flags, compiler)
+        build = run_on("m4", folder, model, inputs, flags, compiler)
         assert_same([run.outputs for run in build.runs], expected, model, " ".join(flags))
         assert build.largest_frame <= 512
         assert 0 < build.runs[0].stack_bytes <= 1024
@@ -81,13 +81,25 @@ def test_clang_finds_registers_for_the_dsp_path(tmp_path):
     checked_runs(model, tmp_path, "rows", *builds, compiler="clang")
 
 
-def test_instructions_are_counted_exactly(tmp_path):
-    model, counts = network([Layer("RELU", (tensor([1]),), (tensor([1]),))]), []
-    write_c(compiled(model, "whole"), tmp_path)
-    source = (tmp_path / "net.c").read_text()
+def run_with(core, folder, statement):
+    """Runs a tiny model twice, with one more statement in `net_run`."""
+    model = network([Layer("RELU", (tensor([1]),), (tensor([1]),))])
+    write_c(compiled(model, "whole"), folder)
+    source = (folder / "net.c").read_text()
     start = source.index("{", source.index("void net_run(")) + 1
-    for count in 1, 1001:
-        idle = f'__asm__ volatile(".rept {count}\\nnop\\n.endr");'
-        (tmp_path / "net.c").write_text(source[:start] + idle + source[start:])
-        counts.append(run_on_m4(tmp_path, model, random_inputs(model, 1)).runs[0].instructions)
-    assert counts[1] - counts[0] == 1000
+    (folder / "net.c").write_text(source[:start] + statement + source[start:])
+    return run_on(core, folder, model, random_inputs(model, 2)).runs[0]
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_instructions_are_counted_exactly(core, tmp_path):
+    idle = (f'__asm__ volatile(".rept {count}\\nnop\\n.endr");' for count in (1, 10001))
+    few, many = (run_with(core, tmp_path, it).instructions for it in idle)
+    assert many - few == 10000
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("offset", ["-1", "NET_ARENA_BYTES"])
+def test_a_read_next_to_the_arena_is_noticed(core, offset, tmp_path):
+    with pytest.raises(AssertionError, match="qemu-system-arm failed"):
+        run_with(core, tmp_path, f"(void)((volatile uint8_t *)memory)[{offset}];")
