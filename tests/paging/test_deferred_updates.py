@@ -17,7 +17,7 @@ import snugfit
 from snugfit.capture.kernel import Kernel
 from snugfit.checkpoint.streaming import is_paged
 from snugfit.distributed.parallel.pieces import pages_of
-from snugfit.fitting import active, work
+from snugfit.fitting import active, deferral
 
 pytestmark = pytest.mark.any_device
 BUDGET = room_of("4MiB")  # the update of a layer takes 1.5 MiB
@@ -25,7 +25,7 @@ BUDGET = room_of("4MiB")  # the update of a layer takes 1.5 MiB
 
 @pytest.fixture(autouse=True)
 def however_short_the_call(monkeypatch):
-    monkeypatch.setattr(work, "_RECORDING", 0.0)
+    monkeypatch.setattr(deferral, "_RECORDING", 0.0)
 
 
 def is_deferred(model):
@@ -217,7 +217,7 @@ def saved(model, folder):
 
 
 def test_it_does_not_wait_for_a_call_that_takes_longer_to_record_than_to_run(monkeypatch):
-    monkeypatch.setattr(work, "_RECORDING", 60.0)
+    monkeypatch.setattr(deferral, "_RECORDING", 60.0)
     optimizer = optim.AdamW((model := fitted(heavy())).parameters())
     for _ in range(3):
         loss_of(model).backward()

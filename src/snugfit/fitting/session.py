@@ -33,6 +33,7 @@ from snugfit.engine.planning import planning_for
 from snugfit.fitting import active
 from snugfit.fitting.active import Args, Function, Kwargs
 from snugfit.fitting.calls import Calls
+from snugfit.fitting.deferral import DeferralPolicy
 from snugfit.fitting.passes import Passes
 from snugfit.fitting.tensor_code import TensorCode
 from snugfit.fitting.work import Work
@@ -69,16 +70,11 @@ class Session:
         coordinator = RankCoordinator(footprint, driver)
         self._sharding = coordinator.sharding
         scope = self._scope = Scope(driver, footprint, phases, self.pager, self, coordinator.agree)
-        self._work = Work(scope, self.pager, self.policy, self._on_planned)
+        deferral = DeferralPolicy(driver, phases, lambda: coordinator.exchanges_in_forward)
+        work = self._work = Work(scope, self.pager, self.policy, deferral, self._on_planned)
         self._passes = Passes(scope, self._work, coordinator, covers_all)
         self.calls = Calls(scope, self._work, self.pager, coordinator)
-        work = self._work
-
-        def may_defer() -> bool:
-            # Ranks read each other's tables, where they lie and at any moment.
-            return work.may_defer() and not coordinator.exchanges_in_forward
-
-        self.updates = Updates(driver, phases.saver, self.pager, work.updating, may_defer)
+        self.updates = Updates(driver, phases.saver, self.pager, work.updating, deferral.may_defer)
         driver.free_memory_with(self._free_memory)
         driver.record_passes_with(self._passes.record)
         self.tensor_code = TensorCode(self._scope, self)

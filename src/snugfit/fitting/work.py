@@ -9,21 +9,15 @@ import torch
 from snugfit import system
 from snugfit._torch import settings
 from snugfit.capture import interrupts
-from snugfit.capture.tensors import is_ordinary, tensors_in
 from snugfit.engine.live_eviction import kept_by_the_program
 from snugfit.engine.options import refuse_meta
 from snugfit.engine.phases import StepPhase
 from snugfit.engine.planned_call import PlannedCall, Request, Scope
 from snugfit.errors import BudgetError
 from snugfit.fitting import active
-from snugfit.graph import Phase
+from snugfit.fitting.deferral import DeferralPolicy
 from snugfit.paging.offload_policy import OffloadPolicy
 from snugfit.paging.pager import Pager
-
-_INPUTS_AT_ONCE = 4  # larger inputs may leave an update too little room
-# Seconds to record a product and the ops around it. A call with an update in it does not speculate,
-# so that much passes before its first kernel starts.
-_RECORDING = 1e-3
 
 
 class Work:
@@ -32,13 +26,14 @@ class Work:
         scope: Scope,
         pager: Pager,
         policy: OffloadPolicy,
+        deferral: DeferralPolicy,
         on_planned: Callable[[Request], None],
     ) -> None:
         """`on_planned` is called when a call has run, before the program has control again."""
         self._scope, self._pager, self._policy, self._on_planned = scope, pager, policy, on_planned
         self._driver, self._phases = scope.driver, scope.phases
         self._lock, self._steps = scope.phases.lock, scope.phases.steps
-        self._is_worth_waiting = False  # whether the last call would hide an update
+        self._deferral = deferral
 
     @contextmanager
     def idle(self) -> Iterator[None]:
@@ -48,13 +43,6 @@ class Work:
             self._finish_update()
             with self._phases.working(), pages.unmarked(), settings.bare():
                 yield
-
-    def may_defer(self) -> bool:
-        """Returns whether an update is to wait for the next call, which it cannot in tiles."""
-        steps, driver = self._steps, self._driver
-        is_untiled = bool(steps.report and steps.report.tiles == 1 and driver.planning.limit)
-        is_between_steps = self._phases.is_between_steps and not self._phases.backward.active
-        return self._is_worth_waiting and is_untiled and is_between_steps and not steps.profiler
 
     def _finish_update(self) -> None:
         """Runs a deferred update. If it is interrupted or lacks room, it goes on the next time."""
@@ -123,31 +111,14 @@ class Work:
         with (
             interrupts.held(),
             system.fewer_collections() if is_warm else nullcontext(),
-            (self._measured if self._overlaps(request, inputs) else self.measured)(then),
+            (self._measured if self._deferral.overlaps(request, inputs) else self.measured)(then),
             self._paging(request),
         ):
             with call.opened(inputs):
                 yield call
             self._on_planned(request)
-            if request.signature and torch.is_grad_enabled() and self._driver.tape.is_paging:
-                self._is_worth_waiting = self._seconds_per_product() > _RECORDING
+            self._deferral.note_call(request)
         self._phases.end_if_inferring()
-
-    def _seconds_per_product(self) -> float:
-        """Returns the mean time, by the roofline, of the last plan's ops that do arithmetic."""
-        program, device = self._driver.program, self._driver.costs.device(0)
-        ops = [op for op in program.graph.ops if op.flops] if program else []
-        ops = [op for op in ops if op.phase is Phase.FORWARD]
-        return sum(device.roofline(op.flops, 0, op.precision) for op in ops) / max(1, len(ops))
-
-    def _overlaps(self, request: Request, inputs: Sequence[Any]) -> bool:
-        """Returns whether a deferred update is to run within this call, and not before it."""
-        driver = self._driver
-        if not (driver.tape.update and request.signature) or driver.tape.update.is_on_tape:
-            return False
-        nbytes = sum(tensor.nbytes for tensor in tensors_in(inputs) if is_ordinary(tensor))
-        is_modest = nbytes * _INPUTS_AT_ONCE <= driver.planning.capacity - driver.off_tape()
-        return is_modest and torch.is_grad_enabled() and not request.is_sharded
 
     @contextmanager
     def _paging(self, request: Request) -> Iterator[None]:

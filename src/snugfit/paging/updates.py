@@ -50,7 +50,7 @@ class Updates:
         saver: Saver,
         pager: Pager,
         working: Working,
-        may_defer: Callable[[], bool] = bool,
+        may_defer: Callable[[], bool] = lambda: False,
     ) -> None:
         """`working` is told whether the work belongs to a step, and counts towards its budget.
         `may_defer` says whether the next forward pass is likely to have room for an update."""
