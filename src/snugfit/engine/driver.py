@@ -268,9 +268,11 @@ class Driver:
         count = self.tape.put_update_first()
         inputs = self._inputs(PlanRequest(SyncPoint("the end of the update"), kernels=count), True)
         with self.progress.planning(), system.fewer_collections():
-            is_all = count == len(self.tape.kernels)
-            choice = self.plan_cache.choose(choose_untiled, inputs, None) if is_all else None
-            choice = choice or choose_untiled(inputs) or choose_least_untiled(inputs)
+            if count == len(self.tape.kernels):
+                choice = self.plan_cache.choose(choose_untiled, inputs, None)
+            else:
+                choice = choose_untiled(inputs)
+            choice = choice or choose_least_untiled(inputs)
         self.begin(choice, choice.program.kernels[:count])
         try:
             self.advance(choice.program.sync_point)
@@ -466,8 +468,11 @@ class Driver:
             device = inputs.device(programs[0])
             self.evict_for_tiles()
             tiled = (inputs := replace(inputs, request=deferring or request)).tiled()
-            least = self.tiler.least_of(tiled, inputs.device(tiled.program)) if tiled else None
-            disk = self.tiler.enough_disk(tiled, inputs.device(tiled.program)) if tiled else None
+            least = disk = None
+            if tiled:
+                its_device = inputs.device(tiled.program)
+                least = self.tiler.least_of(tiled, its_device)
+                disk = self.tiler.enough_disk(tiled, its_device)
             if least and tiled and tiled.flow.heavy and not self._shares:
                 least = self._with_whole_pages(least, inputs)
             if least and unpaged and not self._shares:

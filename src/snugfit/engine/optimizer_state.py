@@ -47,9 +47,11 @@ class State(NamedTuple):
 
 
 def _own_elements(weight: Tensor) -> int:
-    """Of a `DTensor`, a rank has only its shard."""
+    """Returns the elements on this rank, which has only its shard of a `DTensor`."""
+    if not hasattr(weight, "to_local"):
+        return weight.numel()
     with torch.no_grad():
-        return int(getattr(weight, "to_local", lambda: weight)().numel())
+        return int(weight.to_local().numel())
 
 
 def state_of(optimizer: Optimizer, group: Group, backend: Backend) -> State:

@@ -91,8 +91,7 @@ class Steps:
             self.cache.forget()
             self.traces.clear()
             self._driver.plan_cache.clear()
-            if not self.is_released:  # or else its loss has run outside of any budget
-                warn_of_excess(stats.measured_peak, budget)
+            self._warn_of_excess(stats, budget)
             return
         # The next steps leave room for tensor code that had none, and so have only one call.
         is_alone = all(call.is_tensor_code for call in calls[1:])
@@ -116,6 +115,10 @@ class Steps:
         if self.report and stats.planned_peak:
             self.report = stats.added_to(self.report, budget)
         if stats.planned_peak and stats.measured_peak > budget:
+            self._warn_of_excess(stats, budget)
+
+    def _warn_of_excess(self, stats: StepStats, budget: int) -> None:
+        if not self.is_released:  # or else a part of the step has run outside of any budget
             warn_of_excess(stats.measured_peak, budget)
 
     def _close(self) -> tuple[int, StepStats]:
