@@ -15,6 +15,8 @@ __all__ = ["DispatchKey", "FakeTensor", "FakeTensorMode", "OpOverload"]
 
 Guard = Callable[[], AbstractContextManager[Any]]
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Autocast = tuple[tuple[str, torch.dtype], ...]  # the device types on which it is on, and its types
 
 _Untyped: Any = _C
@@ -42,6 +44,12 @@ layer_functions: Any = torch._VF  # the namespace through which torch's own laye
 
 def schema_if_any(op: Any) -> Any:
     return getattr(op, "_schema", None)
+
+
+def named_arguments(op: Any, args: Args, kwargs: Kwargs) -> Kwargs:
+    """Returns all arguments of a call by name, defaults included, in the order of its schema."""
+    named = {it.name: it.default_value for it in schema_of(op).arguments}
+    return named | dict(zip(named, args, strict=False)) | kwargs
 
 
 def overload_of(op: Any) -> Any:

@@ -11,14 +11,21 @@ from torch import Tensor
 
 from snugfit._torch import autograd
 from snugfit._torch.autograd import sequence_of
-from snugfit._torch.dispatch import OpOverload, autocast_inside, autocasting, no_torch_function
+from snugfit._torch.dispatch import (
+    Args,
+    Kwargs,
+    OpOverload,
+    autocast_inside,
+    autocasting,
+    no_torch_function,
+)
 from snugfit._torch.engine_proxy import Pass
 from snugfit._torch.tensors import storage_of
 from snugfit.capture import barriers
 from snugfit.capture.backward_inference import derivative_of
 from snugfit.capture.derivatives import Derivative
 from snugfit.capture.operators import describe, tensors_among, written
-from snugfit.capture.recorder import Args, Kwargs, Recorder
+from snugfit.capture.recorder import Recorder
 from snugfit.capture.saving import Saver
 from snugfit.capture.tape import SyncPoint
 from snugfit.capture.tensors import is_ordinary, storage_key
@@ -79,13 +86,13 @@ class _PassRecorder(Recorder):
         with autocasting(autocast_inside(op)):
             result = op(*args, **kwargs)
         with no_torch_function():
-            return self._note_made(result, tensors) if self._frees_gradients else result
+            return self._exposure.note_made(result, tensors) if self._frees_gradients else result
 
     def _lend_gradient(self, tensor: Tensor) -> None:
         """Lets an untiled plan free a gradient from the user's nodes after its last use."""
         if self._frees_gradients:
             with no_torch_function():
-                if is_ordinary(tensor) and storage_key(tensor) in self._made:
+                if is_ordinary(tensor) and self._exposure.is_made(tensor):
                     self._tape.lend(storage_of(tensor))
 
     def _changes_an_operand(self, op: Any, args: Args, kwargs: Kwargs) -> bool:

@@ -11,13 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit._torch.dispatch import OpOverload, no_torch_function, schema_of
+from snugfit._torch.dispatch import (
+    Args,
+    Kwargs,
+    OpOverload,
+    named_arguments,
+    no_torch_function,
+    schema_of,
+)
 from snugfit._torch.tensors import storage_key
 from snugfit.capture.tape import Tape
 from snugfit.capture.tensors import Layout
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 LEAST_TOKENS = 16384  # a shorter step gains more from following a trace, which this rules out
 # These kernels take a mask together with `is_causal`.
 _FORWARD = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention_for_cpu"
@@ -68,9 +73,7 @@ def without_square_mask(
     """Returns other arguments with which an attention op has the same results, if there are any."""
     if not any(isinstance(_known(tape, it), _Causal) for it in (*args, *kwargs.values())):
         return None
-    arguments = schema_of(op).arguments
-    named = {it.name: it.default_value for it in arguments}
-    named |= dict(zip(named, args, strict=False)) | kwargs
+    named = named_arguments(op, args, kwargs)
     mask = named[name := "attn_bias" if "attn_bias" in named else "attn_mask"]
     with no_torch_function():
         if (row := _last_row(tape, mask)) is None or not mask.is_floating_point():
@@ -79,7 +82,7 @@ def without_square_mask(
         if mask.shape[-2:] != shape or any(named.get("grad_input_mask", ())[3:]):
             return None
         named |= {name: row.expand(mask.shape) if name == "attn_bias" else row, "is_causal": True}
-    keywords = {it.name: named.pop(it.name) for it in arguments if it.kwarg_only}
+    keywords = {it.name: named.pop(it.name) for it in schema_of(op).arguments if it.kwarg_only}
     return tuple(named.values()), keywords
 
 

@@ -161,8 +161,8 @@ def build_dataflow(
     )
     graph = program.graph._replace(done=sum(kernel.done for kernel in kernels))
     fresh = sum(value.nbytes for value in trace.gradients)
-    flow = Dataflow(graph, access, operands, builder.exacting(), builder.heavy(modest))
-    flow = flow._replace(is_partial=bool(whole.nbytes))
+    exacting, heavy = builder.exacting(), builder.heavy(modest)
+    flow = Dataflow(graph, access, operands, exacting, heavy, is_partial=bool(whole.nbytes))
     redrawing = None
     if most_for_a_draw := max((needed for _, needed in found), default=0):
         leaner = replace(lowerer, room=most_for_a_draw // 2)
@@ -286,17 +286,13 @@ class _Builder(Builder):
         kernels = (kernel for kernel in self.program.kernels if kernel.replayable)
         for value in dict.fromkeys(v for kernel in kernels for v in kernel.reads if v in sources):
             if self.is_available(value):
-                reads = (self.number(value),)
-                self.ops.append(Op("a later use", reads, (), Phase.LATER, seconds=0))
+                self.add_later_use((self.number(value),))
 
     def ask_for_new_pages(self) -> None:
         """A result that no op reads would not be made."""
         for value in self.pages:
             if not value.is_kept:
-                reads = (self.number(value),)
-                self.ops.append(
-                    Op("a later use", reads, (), Phase.LATER, seconds=0, site=value.site)
-                )
+                self.add_later_use((self.number(value),), value.site)
 
     def heavy(self, modest: int) -> frozenset[int]:
         counts = {page.layout.numel for page in self.pages if page.nbytes > modest}

@@ -9,16 +9,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit._torch import profiling
-from snugfit._torch.dispatch import OpOverload, no_dispatch_modes, no_torch_function
+from snugfit._torch.dispatch import Args, Kwargs, OpOverload, no_dispatch_modes, no_torch_function
 from snugfit._torch.modes import ThreadMode, without_modes
 from snugfit._torch.tensors import storage_key, storage_of, storage_users
 from snugfit.capture.operators import Treatment, decompose, describe, leaves, tensors_among
 from snugfit.capture.prediction import Argument, Fresh, Predictor
 from snugfit.capture.tensors import Layout, has_data, is_ordinary
 from snugfit.units import KiB
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _CACHED = 4096  # calls
 _COPIED = 64 * KiB  # the most that is copied of an operand whose values may set a size

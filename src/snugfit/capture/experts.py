@@ -7,20 +7,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from operator import is_
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit._torch import settings
-from snugfit._torch.dispatch import OpOverload
+from snugfit._torch.dispatch import Args, OpOverload
 from snugfit.capture.sources import record_transfer
 from snugfit.capture.tape import Tape
 from snugfit.capture.tensors import Layout
 from snugfit.capture.values import Value
 from snugfit.units import KiB
 
-Args = tuple[Any, ...]
 Numbers = Callable[[Tensor], list[int]]  # computes a tensor now, and returns its items
 
 _GROUPED = "aten::_grouped_mm", "transformers::grouped_mm_fallback"

@@ -9,7 +9,7 @@ from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from snugfit._torch.dispatch import Autocast, OpOverload, overload_name, schema_of
+from snugfit._torch.dispatch import Autocast, OpOverload, named_arguments, overload_name, schema_of
 from snugfit.capture import launches
 
 Estimate = Callable[[Any], int]  # of the arguments by name, with a `Layout` for each tensor
@@ -73,8 +73,7 @@ def library_op(op: OpOverload) -> LibraryOp | None:
 
 
 def by_name(op: OpOverload, args: tuple[Any, ...]) -> SimpleNamespace:
-    names = (argument.name for argument in schema_of(op).arguments)
-    return SimpleNamespace(**dict(zip(names, args, strict=False)))
+    return SimpleNamespace(**named_arguments(op, args, {}))
 
 
 def has_unknown_dtype(op: OpOverload, args: tuple[Any, ...], autocast: Autocast) -> bool:

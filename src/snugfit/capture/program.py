@@ -288,7 +288,8 @@ class Builder:
         for kernel in kernels:
             reads = (self.number(value) for value in kernel.reads if self.is_available(value))
             kept = tuple(b for b in reads if self.buffers[b].kind is Kind.ACTIVATION)
-            self.ops += [Op("a later use", kept, (), Phase.LATER, seconds=0)] * bool(kept)
+            if kept:
+                self.add_later_use(kept)
             for value in kernel.writes:
                 self.pages.pop(value, None)
 
@@ -297,8 +298,11 @@ class Builder:
         for slot in reversed(self.tape.slots.values()):
             number = self.read(slot) if slot.saves > claimed[slot] or slot.visible else None
             if number is not None and self.buffers[number].kind is Kind.ACTIVATION:
-                site = slot.value.site
-                self.ops.append(Op("a later use", (number,), (), Phase.LATER, seconds=0, site=site))
+                self.add_later_use((number,), slot.value.site)
+
+    def add_later_use(self, reads: tuple[int, ...], site: Site | None = None) -> None:
+        """Has a plan keep these buffers recoverable beyond its own ops."""
+        self.ops.append(Op("a later use", reads, (), Phase.LATER, seconds=0, site=site or Site()))
 
     def finish(self, state: int) -> Program:
         for value in self.pages:

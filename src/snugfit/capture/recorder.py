@@ -6,7 +6,7 @@ usual graph over them. When the code needs real data, the recorder asks its owne
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +16,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from snugfit import system
 from snugfit._torch import autograd, profiling, settings
 from snugfit._torch.dispatch import (
+    Args,
     Autocast,
+    Kwargs,
     OpOverload,
     autocast_inside,
     autocasting,
@@ -26,16 +28,12 @@ from snugfit._torch.dispatch import (
 from snugfit._torch.modes import ThreadMode, without_modes
 from snugfit._torch.patches import temporarily
 from snugfit._torch.tensors import (
-    base_of,
     key_of,
     storage_key,
     storage_of,
-    storage_users,
-    tensor_users,
 )
 from snugfit.backends import backend_for
 from snugfit.capture import (
-    aliases,
     barriers,
     causal_masks,
     compiled_regions,
@@ -45,9 +43,11 @@ from snugfit.capture import (
 )
 from snugfit.capture.backward_inference import Origins
 from snugfit.capture.barriers import Use
+from snugfit.capture.exposure import Exposure
 from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.library_ops import by_name, has_unknown_dtype, library_op
 from snugfit.capture.op_log import LoggedOp, OpLog
+from snugfit.capture.operands import adopt, placeholders, references
 from snugfit.capture.operators import (
     Operator,
     Treatment,
@@ -59,21 +59,18 @@ from snugfit.capture.operators import (
     tensors_among,
     written,
 )
-from snugfit.capture.prediction import Argument, Fresh, Prediction, observed, signature_of
+from snugfit.capture.prediction import Prediction, signature_of
 from snugfit.capture.regions import region_of
 from snugfit.capture.rules.attention_dropout import moves_generator
 from snugfit.capture.rules.table import rule_for
 from snugfit.capture.sites import Locator
 from snugfit.capture.survey import raise_if_misused
 from snugfit.capture.tape import SMALL, SyncPoint, Tape
-from snugfit.capture.tensors import Layout, has_data, is_ordinary, tensors_in
-from snugfit.capture.values import Ref, Slot, Value
+from snugfit.capture.tensors import Layout, is_ordinary, tensors_in
+from snugfit.capture.values import Ref
 from snugfit.errors import UnsupportedError
-from snugfit.graph import Kind, Site
+from snugfit.graph import Site
 from snugfit.units import KiB
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _LONGEST_LIST = 32 * KiB  # of numbers that C++ writes straight into a new tensor
 # Their results are quantised, which fake tensors do not say.
@@ -123,8 +120,7 @@ class Recorder(ThreadMode):
         self.is_dry = not tape.guards.space
         self._has_flushed = False
         self._is_live = False  # the user's code runs between its ops
-        self._made: set[int] = set()  # real storages that its ops made: no earlier array has them
-        self._search = cache(aliases.reachable)
+        self._exposure = Exposure(tape)
         self.origins = Origins(autograd.next_sequence())
 
     @contextmanager
@@ -141,7 +137,7 @@ class Recorder(ThreadMode):
             ):
                 yield
         finally:
-            self._search.cache_clear()
+            self._exposure.forget_arrays()
             self._tape.lent_pages.end_call()
             self._tape.guards.before_running(thoroughly=True)
         self._tape.reclaim()
@@ -161,7 +157,8 @@ class Recorder(ThreadMode):
     def watch_earlier_calls(self) -> None:
         """This call's code may write to shared memory that their kernels will read again."""
         slots = (slot for slot in self._tape.slots.values() if slot.value.external and slot.read)
-        self._tape.guards.watch_recipes({slot.value for slot in slots if self._is_shared(slot)})
+        shared = filter(self._exposure.is_shared, slots)
+        self._tape.guards.watch_recipes({slot.value for slot in shared})
         self._tape.copy_sources()
 
     def _obstruct(self, why: str) -> None:
@@ -303,7 +300,7 @@ class Recorder(ThreadMode):
         if self._log and any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
             self._log.obstruct("it has a conjugate view")
         if operator.name == "lift_fresh":  # of what `torch.tensor` has just filled
-            self._note_made(tensors, [])
+            self._exposure.note_made(tensors, [])
         if operator.treatment is Treatment.METADATA:
             self._note_op((op, signature_of([*args[1:], *kwargs.values()])))
             return self._view(op(*args, **kwargs))
@@ -398,15 +395,6 @@ class Recorder(ThreadMode):
                 self._tape.track(item)
         return result
 
-    def _note_made(self, result: Any, operands: list[Any]) -> Any:
-        def keys(nest: Any) -> set[int]:
-            tensors = (item for item in leaves(nest) if isinstance(item, Tensor))
-            return set(map(storage_key, filter(is_ordinary, tensors)))
-
-        if made := keys(result):
-            self._made |= made - keys(operands)
-        return result
-
     def _is_bookkeeping(
         self, made: list[Layout], sources: list[Tensor], targets: list[Tensor]
     ) -> bool:
@@ -442,16 +430,7 @@ class Recorder(ThreadMode):
         kernel.changes = [tape.overwrite(slot, kernel.site, is_final) for slot in slots]
         for slot in map(tape.slot_of, tensors[operator.ignores_data :]):
             slot.read, slot.feeds = True, slot.feeds or not is_final
-        results: list[Tensor | None] = []
-        for result in prediction.results:
-            if isinstance(result, Fresh):
-                value = Value(result.nbytes, Kind.ACTIVATION, result.layout, kernel.site)
-                kernel.results.append(value)
-                results.append(tape.placeholder(value))
-            else:
-                kernel.results.append(None)
-                results.append(tensors[result.position] if isinstance(result, Argument) else None)
-        kernel.results += [None] * (not results)
+        results = placeholders(tape, kernel, tensors)
         tape.kernels.append(kernel)
         tape.lent_pages.end_launch()
         if self._log:
@@ -466,51 +445,24 @@ class Recorder(ThreadMode):
             self._speculator.run_ahead()
         return prediction.nested(results)
 
-    def _is_exposed(self, slot: Slot) -> bool:
-        key = slot.value.key
-        return key in self._tape.exposed or key in aliases.addressed
-
-    def _is_shared(self, slot: Slot) -> bool:
-        """Whether an array or an address may lead to an external's memory."""
-        is_aliased = slot.value.key in self._tape.aliased or not slot.storage.resizable()
-        return is_aliased or self._is_exposed(slot)
-
     def _is_read_unseen(self, target: Tensor, operator: Operator) -> bool:
         """Whether a write to it has to run at once, since Python may read it next with no op."""
-        tape = self._tape
-        slot = tape.slots[storage_key(target)]
-        value = slot.value
-        if not value.external:
+        slot = self._tape.slots[storage_key(target)]
+        if not slot.value.external:
             return False
-        if self._backward or self._is_exposed(slot):
-            return self._is_exposed(slot)
-        if self._is_shared(slot):
-            # Weights from a file look shared too, and each batch norm would break the plan up.
-            return "batch_norm" not in operator.name or self._has_array(target)
-        is_unknown = value.kind is Kind.INPUT and value.key not in tape.held
-        return is_unknown and value.key not in self._made and self._has_array(target)
-
-    def _has_array(self, tensor: Tensor) -> bool:
-        storage = storage_of(tensor)
-        if not (tensor.is_cpu and has_data(storage)):
-            return False
-        owner: Any = tensor if base_of(tensor) is None else base_of(tensor)
-        users = storage_users(key_of(storage)) + tensor_users(owner)
-        return self._tape.arrays.has_array(storage, users, self._search)
+        return self._exposure.is_exposed(slot) or (
+            not self._backward and self._exposure.is_read_through_array(target, slot, operator)
+        )
 
     def _watch(self, tensors: list[Tensor], may_flush: bool = True) -> None:
         """Guards the operands that Python may write to, with no op, before their kernel runs."""
-        tape, refs = self._tape, []
-        for tensor in tensors if self._is_live else ():
-            slot = tape.slot_of(tensor)
-            value = slot.value
-            if value.external:
-                is_unknown = value.kind is Kind.INPUT and value.key not in tape.held
-                if (is_unknown and tensor.is_cpu) or self._is_shared(slot):
-                    is_evident = value.key in tape.aliased or self._is_exposed(slot)
-                    may_change = is_evident or value.kind is not Kind.WEIGHT
-                    refs.append((Ref(value, Layout.of(tensor)), may_change and not self._backward))
-        if refs and self._speculator:
+        if not (self._is_live and (found := self._exposure.to_guard(tensors))):
+            return
+        tape, refs = (
+            self._tape,
+            [(ref, is_likely and not self._backward) for ref, is_likely in found],
+        )
+        if self._speculator:
             self._speculator.reserve_copies([ref for ref, _ in refs])
         for ref, with_copy in refs if self._log else ():
             self._log.watch(ref, with_copy)  # type: ignore[union-attr]
@@ -552,7 +504,7 @@ class Recorder(ThreadMode):
             result = op(*args, **kwargs)
         for slot in slots:
             slot.value.nbytes = slot.storage.nbytes()
-        return self._note_made(result, [args, *kwargs.values()])
+        return self._exposure.note_made(result, [args, *kwargs.values()])
 
     def _log_directly(
         self, op: OpOverload, args: Args, kwargs: Kwargs, targets: list[Tensor]
@@ -616,7 +568,7 @@ class Recorder(ThreadMode):
         if nbytes <= SMALL and not operator.random and all(map(self._tape.is_ready, tensors)):
             self._log_directly(op, args, kwargs, [])
             with autocasting(autocast_inside(op)):
-                return self._note_made(op(*args, **kwargs), tensors)
+                return self._exposure.note_made(op(*args, **kwargs), tensors)
         key = hash((op, *map(Layout.of, tensors)))
         kernel = self._kernel(op, operator, Prediction(key, [], None, 0, nbytes, 0), args, kwargs)
         # Indices take eight bytes for each element and dimension; other results, at most a copy.
@@ -641,29 +593,12 @@ class Recorder(ThreadMode):
         if not all(is_ordinary(result) and storage_key(result) not in inputs for result in made):
             return self._run_opaque(op, operator, args, kwargs, tensors)
         if made:
-            returned = self._adopt(kernel, self._note_made(returned, []))
+            returned = adopt(self._tape, kernel, self._exposure.note_made(returned, []))
             for tensor in tensors:
                 slot = self._tape.slot_of(tensor)
                 slot.read = slot.feeds = True
             self._watch(tensors, may_flush=False)
         return returned
-
-    def _adopt(self, kernel: Kernel, returned: Any) -> Any:
-        """Large results go behind placeholders, so that a plan can move them."""
-        kernel.done, kernel.replayable = True, kernel.replayable and not kernel.operator.random
-        results = []
-        for result in leaves(returned):
-            fresh = observed(result) if isinstance(result, Tensor) else None
-            value = None
-            if fresh and fresh.nbytes > SMALL and fresh.layout.device == self._tape.device:
-                value = Value(fresh.nbytes, Kind.ACTIVATION, fresh.layout, kernel.site)
-                value.storage = result.untyped_storage()
-                result = self._tape.placeholder(value)
-            kernel.prediction.results.append(fresh)
-            kernel.results.append(value)
-            results.append(result)
-        self._tape.kernels.append(kernel)
-        return results[0] if isinstance(returned, Tensor) else type(returned)(results)
 
 
 class UpdateRecorder(Recorder):
@@ -677,24 +612,7 @@ class UpdateRecorder(Recorder):
 
     def _is_read_unseen(self, target: Tensor, operator: Operator) -> bool:
         slot = self._tape.slots[storage_key(target)]
-        return slot.value.external and self._is_exposed(slot)
-
-
-def references(
-    tape: Tape, operator: Operator, args: Args, kwargs: Kwargs
-) -> tuple[Args, Kwargs, list[Value]]:
-    """Returns an op's arguments with a `Ref` for each tensor, and the values that it reads."""
-    reads: dict[Value, None] = {}
-
-    def ref(tensor: Tensor) -> Ref:
-        value = tape.slot_of(tensor).value
-        reads[value] = None
-        return Ref(value, Layout.interned(tensor))
-
-    if operator.ignores_data:
-        args = (Layout.of(args[0]), *args[1:])
-    refs = mapped(ref, Tensor, args)
-    return refs, {name: mapped(ref, Tensor, item) for name, item in kwargs.items()}, list(reads)
+        return slot.value.external and self._exposure.is_exposed(slot)
 
 
 def _may_be_a_list(result: Layout) -> bool:

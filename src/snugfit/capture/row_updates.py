@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from snugfit._torch.dispatch import OpOverload
+from snugfit._torch.dispatch import Args, Kwargs, OpOverload
 from snugfit._torch.tensors import sparse_indices, sparse_values, storage_key
 from snugfit.capture.operators import Operator
-from snugfit.capture.recorder import Args, Kwargs, UpdateRecorder
+from snugfit.capture.recorder import UpdateRecorder
 from snugfit.capture.tensors import is_ordinary
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit._torch.dispatch import overload_name, schema_if_any
+from snugfit._torch.dispatch import named_arguments, overload_name, schema_if_any
 from snugfit.backends import backend_for
 from snugfit.capture import cuda_emulation
 from snugfit.capture.kernel import Kernel
@@ -38,9 +38,8 @@ class Lowering:
         self._out: Ref | None = None
         if plain := without_out(kernel.op):
             self.op, self._out = plain, keywords.pop(kernel.operator.writes[0][1])
-        self._schema = schema = schema_if_any(self.op)
-        named = {a.name: a.default_value for a in schema.arguments} if schema else {}
-        self._named = {**named, **dict(zip(named, kernel.args, strict=False)), **keywords}
+        self._schema = schema_if_any(self.op)
+        self._named = named_arguments(self.op, kernel.args, keywords) if self._schema else keywords
         self.args = SimpleNamespace(**self._named)
         self.refs = [item for item in leaves(list(self._named.values())) if isinstance(item, Ref)]
         self.results: list[Any] = list(kernel.results)

@@ -49,9 +49,9 @@ def grouped_product(cut: Lowering) -> None:
     def compute(tile: Tile, part: Tensor, other: Tensor, offsets: Tensor) -> Any:
         ((start, stop),) = tile.box
         if is_summed:
-            part, other = _aligned(part.mT).mT, _aligned(other)
+            part, other = _with_dense_rows(part.mT).mT, _with_dense_rows(other)
         else:
-            part = _aligned(part)
+            part = _with_dense_rows(part)
         return again(tile, part, other, (offsets - start).clamp_(0, stop - start))
 
     axes: Any = ([None, 0], [0, None]) if is_summed else ([0, None], [None] * 3)
@@ -62,8 +62,8 @@ def grouped_product(cut: Lowering) -> None:
     )
 
 
-def _aligned(matrix: Tensor) -> Tensor:
-    """Returns it with dense rows. `contiguous` would leave any stride to a single row."""
+def _with_dense_rows(matrix: Tensor) -> Tensor:
+    """Unlike `contiguous`, this also sets the stride of a single row."""
     if matrix.stride() == (matrix.shape[1], 1):
         return matrix
     return matrix.new_empty(matrix.shape).copy_(matrix)

@@ -19,9 +19,9 @@ from snugfit.capture.call import Nodes, infer_backward
 from snugfit.capture.guards import Guard
 from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.op_log import Watch
+from snugfit.capture.operands import references
 from snugfit.capture.operators import describe, leaves
 from snugfit.capture.prediction import observed
-from snugfit.capture.recorder import references
 from snugfit.capture.regions import region_of
 from snugfit.capture.saving import Saver
 from snugfit.capture.tensors import Layout
