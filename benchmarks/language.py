@@ -170,13 +170,15 @@ def compiled(scale: float) -> None:
     """GPT-2 with compiled blocks, on 2 x 1,024 tokens, beside the compiler's own recomputation."""
     length = round(1024 * scale)
     compare("compiled", compiled_job, length, budget_for=half_of)
-    rival = isolated(compiled_job, None, length, 0.1)
-    found = isolated(compiled_job, int((rival.mib - LIBRARY_ALLOWANCE) * MiB), length)
-    print(
-        f"compiled: {rival.mib:.0f} MiB, {rival.seconds:.1f} s with activation_memory_budget=0.1; "
-        f"snugfit {found.mib:.0f} MiB, {found.seconds:.1f} s, {found.seconds / rival.seconds:.2f}x",
-        flush=True,
-    )
+    for share in 0.1, 0.5:
+        rival = isolated(compiled_job, None, length, share)
+        found = isolated(compiled_job, int((rival.mib - LIBRARY_ALLOWANCE) * MiB), length)
+        print(
+            f"compiled: {rival.mib:.0f} MiB, {rival.seconds:.1f} s with activation_memory_budget="
+            f"{share}; snugfit {found.mib:.0f} MiB, {found.seconds:.1f} s, "
+            f"{found.seconds / rival.seconds:.2f}x",
+            flush=True,
+        )
 
 
 def bytes_read() -> int:
