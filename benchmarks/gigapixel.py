@@ -21,7 +21,7 @@ import torch
 import snugfit
 from benchmarks.measuring import isolated, resident_mib
 from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.training import new_model, new_optimizer
+from snugfit.slides.study.training.folds import new_model, new_optimizer
 
 TILE = 256
 RAM, DISK = 4, 40  # GiB

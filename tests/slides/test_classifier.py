@@ -12,7 +12,7 @@ from twins import state_of
 import snugfit
 from snugfit.errors import InputError
 from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.training import new_model
+from snugfit.slides.study.training.folds import new_model
 
 
 @pytest.fixture

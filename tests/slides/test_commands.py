@@ -21,9 +21,9 @@ from twins import assert_same
 
 from snugfit.cli import main
 from snugfit.errors import InputError
-from snugfit.slides.study.run import open_run
+from snugfit.slides.study.runs.run import open_run
 from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.training import new_model
+from snugfit.slides.study.training.folds import new_model
 
 SPLITS = ["train"] * 8 + ["valid"] * 2 + ["test"] * 2
 SPOT = 140, 60, 110  # left, top and side, in level-0 pixels

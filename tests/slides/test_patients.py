@@ -6,9 +6,9 @@ import pytest
 from scipy.stats import norm
 
 from snugfit.errors import InputError
-from snugfit.slides.study.scores import interval
-from snugfit.slides.study.sheet import read_sheet
-from snugfit.slides.study.splits import divide, split_problems
+from snugfit.slides.study.results.scores import interval
+from snugfit.slides.study.sheets.sheet import read_sheet
+from snugfit.slides.study.sheets.splits import divide, split_problems
 
 SLIDES = [(patient, part) for patient in range(10) for part in range(3)]
 TRUTH = [{3 * patient + part for part in range(3)} for patient in range(10)]
@@ -163,7 +163,7 @@ def interval_of(scores, labels):
 
 @pytest.fixture
 def few_resamples(monkeypatch):
-    monkeypatch.setattr("snugfit.slides.study.scores._RESAMPLES", 20)
+    monkeypatch.setattr("snugfit.slides.study.results.scores._RESAMPLES", 20)
 
 
 @pytest.mark.parametrize("each", [1, 4, 20])

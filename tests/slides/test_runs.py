@@ -15,7 +15,7 @@ from slide_files import PINK, PURPLE, stained, write_ome, write_scn
 from twins import assert_same
 
 from snugfit.cli import main
-from snugfit.slides.study.run import open_run
+from snugfit.slides.study.runs.run import open_run
 
 QUICK = "--model", "test_resnet", "--weights", "none", "--epochs", 1, "--budget", "1GiB"
 SQUARE = '{"type": "Polygon", "coordinates": [[[0, 0], [64, 0], [64, 64], [0, 64]]]}'

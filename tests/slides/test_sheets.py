@@ -12,10 +12,10 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 from snugfit.errors import InputError
-from snugfit.slides.study.rows import Row
-from snugfit.slides.study.scores import auc, interval
-from snugfit.slides.study.sheet import read_sheet
-from snugfit.slides.study.splits import divide, split_problems
+from snugfit.slides.study.results.scores import auc, interval
+from snugfit.slides.study.sheets.rows import Row
+from snugfit.slides.study.sheets.sheet import read_sheet
+from snugfit.slides.study.sheets.splits import divide, split_problems
 from snugfit.tables import csv_line
 
 CLEAN = """slide,label,split,patient

@@ -19,8 +19,8 @@ from snugfit.slides.formats import is_slide, read_header
 
 if TYPE_CHECKING:
     from snugfit.distributed.group.world import World
-    from snugfit.slides.study.predictions import SlideOptions
-    from snugfit.slides.study.run import StudyRun
+    from snugfit.slides.study.results.predictions import SlideOptions
+    from snugfit.slides.study.runs.run import StudyRun
 
 
 def info(options: Namespace) -> None:
@@ -43,8 +43,8 @@ def info(options: Namespace) -> None:
 
 def train(options: Namespace) -> None:
     from snugfit.slides.augmentation import check_kinds
-    from snugfit.slides.study import starting
     from snugfit.slides.study.settings import RunSettings
+    from snugfit.slides.study.training import starting
 
     named = {field.name: getattr(options, field.name) for field in fields(RunSettings)}
     given = {k: tuple(v) if isinstance(v, list) else v for k, v in named.items() if v is not None}
@@ -58,9 +58,9 @@ def train(options: Namespace) -> None:
 
 def predict(options: Namespace) -> int:
     from snugfit.slides.study.mapping import map_over_ranks
-    from snugfit.slides.study.predictions import header_line, predicting, prediction_line
-    from snugfit.slides.study.run import open_run
-    from snugfit.slides.study.sheet import is_label_sheet
+    from snugfit.slides.study.results.predictions import header_line, predicting, prediction_line
+    from snugfit.slides.study.runs.run import open_run
+    from snugfit.slides.study.sheets.sheet import is_label_sheet
 
     def line_for(name: str) -> str | None:
         try:
@@ -95,11 +95,11 @@ def predict(options: Namespace) -> int:
 
 def heatmap(options: Namespace) -> None:
     from snugfit.runtime.ranks import own_rank
-    from snugfit.slides.study.heatmaps import heat_map, hot_spots, picture
-    from snugfit.slides.study.hot_spot_files import write_hot_spots
-    from snugfit.slides.study.predictions import predicting
-    from snugfit.slides.study.rows import folded
-    from snugfit.slides.study.run import open_run
+    from snugfit.slides.study.results.heatmaps import heat_map, hot_spots, picture
+    from snugfit.slides.study.results.hot_spot_files import write_hot_spots
+    from snugfit.slides.study.results.predictions import predicting
+    from snugfit.slides.study.runs.run import open_run
+    from snugfit.slides.study.sheets.rows import folded
 
     if rank := own_rank():
         print(f"snugfit: rank {rank} has nothing to do: rank 0 draws the map", file=sys.stderr)
@@ -132,14 +132,14 @@ def _world(options: Namespace) -> "World":
 
 
 def _slide_options(options: Namespace) -> "SlideOptions":
-    from snugfit.slides.study.predictions import SlideOptions
+    from snugfit.slides.study.results.predictions import SlideOptions
 
     return SlideOptions(*(getattr(options, name) for name in SlideOptions._fields))
 
 
 def _inputs(run: "StudyRun", *names: str | None) -> list[Path]:
     """Returns the files that a prediction reads."""
-    from snugfit.slides.study.run import RECORD
+    from snugfit.slides.study.runs.run import RECORD
 
     checkpoints = (path for folder in run.model_folders for path in folder.glob("checkpoints/*"))
     return [*(Path(name).expanduser() for name in names if name), run.folder / RECORD, *checkpoints]

@@ -15,11 +15,11 @@ from snugfit.runner import Runner
 from snugfit.slides.formats import read_header
 from snugfit.slides.formats.pyramid import Header
 from snugfit.slides.slide import Slide, from_header, is_same_scale
-from snugfit.slides.study.classifier import Classifier
-from snugfit.slides.study.cohort import prepared
-from snugfit.slides.study.encoders import create_encoder
-from snugfit.slides.study.rows import folded
-from snugfit.slides.study.run import StudyRun
+from snugfit.slides.study.cohorts.cohort import prepared
+from snugfit.slides.study.models.classifier import Classifier
+from snugfit.slides.study.models.encoders import create_encoder
+from snugfit.slides.study.runs.run import StudyRun
+from snugfit.slides.study.sheets.rows import folded
 from snugfit.tables import csv_line
 
 

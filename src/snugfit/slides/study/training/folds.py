@@ -16,21 +16,21 @@ from snugfit.checkpoint.writing import write_tensors
 from snugfit.distributed.group.world import World
 from snugfit.files import replacing, write_text
 from snugfit.runner import Event, Runner
-from snugfit.slides.study.classifier import Classifier
-from snugfit.slides.study.cohort import Cohort
-from snugfit.slides.study.encoders import create_encoder, freeze
+from snugfit.slides.study.cohorts.cohort import Cohort
 from snugfit.slides.study.mapping import map_over_ranks
-from snugfit.slides.study.predictions import (
+from snugfit.slides.study.models.classifier import Classifier
+from snugfit.slides.study.models.encoders import create_encoder, freeze
+from snugfit.slides.study.results.predictions import (
     best_checkpoint,
     ensemble,
     finite,
     header_line,
     prediction_line,
 )
-from snugfit.slides.study.run import StudyRun
-from snugfit.slides.study.scores import auc, interval
+from snugfit.slides.study.results.scores import auc, interval
+from snugfit.slides.study.runs.run import StudyRun
 from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.splits import Split, patient_of
+from snugfit.slides.study.sheets.splits import Split, patient_of
 
 _WARM_UP = 0.05  # of the steps; Adam's first ones move every weight by the whole rate
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from snugfit.errors import InputError
 from snugfit.files import PARTIAL
-from snugfit.slides.study.rows import folded
-from snugfit.slides.study.run import StudyRun, is_run, open_run
+from snugfit.slides.study.runs.run import StudyRun, is_run, open_run
+from snugfit.slides.study.sheets.rows import folded
 
 _WEIGHTS = "best.safetensors", "last.safetensors"
 

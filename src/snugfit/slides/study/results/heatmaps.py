@@ -11,9 +11,9 @@ from scipy import ndimage
 from snugfit.slides.formats.pyramid import Rect
 from snugfit.slides.scaling import overview
 from snugfit.slides.slide import Slide
-from snugfit.slides.study.patches import Patches
-from snugfit.slides.study.predictions import Predictor
-from snugfit.slides.study.scores import log_odds
+from snugfit.slides.study.models.patches import Patches
+from snugfit.slides.study.results.predictions import Predictor
+from snugfit.slides.study.results.scores import log_odds
 from snugfit.slides.views import Matrix, stretch, warped
 
 _SMOOTHING = 64  # pixels: a single position of the map is noise

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snugfit.slides.slide import Slide
-from snugfit.slides.study.encoders import patch_size, with_head
-from snugfit.slides.study.patches import Patches
+from snugfit.slides.study.models.encoders import patch_size, with_head
+from snugfit.slides.study.models.patches import Patches
 from snugfit.slides.study.settings import RunSettings
 
 _STRIDE = 32  # of most encoders; the coverage is resized for others

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugfit.errors import InputError
-from snugfit.slides.study.patients import find_patients
-from snugfit.slides.study.rows import (
+from snugfit.slides.study.sheets.patients import find_patients
+from snugfit.slides.study.sheets.rows import (
     BLANKS,
     DASHES,
     ERRORS,

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snugfit.slides.study.rows import Row
+from snugfit.slides.study.sheets.rows import Row
 
 _PARTS = 5  # if the sheet has no splits, one of these is for validation
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from snugfit.errors import InputError
-from snugfit.slides.study.rows import ERRORS, Column, Row, folded, is_blank, words
+from snugfit.slides.study.sheets.rows import ERRORS, Column, Row, folded, is_blank, words
 
 _PERSON = (
     "patient(?:en|s)?|subject|subj|participant|donor|individual|person|animal|mouse|"

@@ -13,11 +13,11 @@ from snugfit.slides.formats import read_header, verify
 from snugfit.slides.formats.scenes import LARGEST
 from snugfit.slides.slide import Slide, from_header
 from snugfit.slides.study.mapping import counted
-from snugfit.slides.study.rows import Row, folded
-from snugfit.slides.study.run import StudyRun
+from snugfit.slides.study.runs.run import StudyRun
 from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.sheet import Sheet, read_sheet
-from snugfit.slides.study.splits import Split, divide, split_problems
+from snugfit.slides.study.sheets.rows import Row, folded
+from snugfit.slides.study.sheets.sheet import Sheet, read_sheet
+from snugfit.slides.study.sheets.splits import Split, divide, split_problems
 
 _USUAL_MPP = 1.0  # a 10x objective: nuclei show, at a sixteenth of the pixels of 40x
 

@@ -14,12 +14,12 @@ from snugfit.errors import InputError
 from snugfit.files import locked, replacing
 from snugfit.runner import Runner
 from snugfit.slides.masks import preview
-from snugfit.slides.study.cohort import Cohort, examine
-from snugfit.slides.study.estimates import describe_cohort, describe_estimates
-from snugfit.slides.study.run import VERSION, StudyRun, is_run, open_run
-from snugfit.slides.study.run_files import check_free, preview_path, replace_run
+from snugfit.slides.study.cohorts.cohort import Cohort, examine
+from snugfit.slides.study.runs.run import VERSION, StudyRun, is_run, open_run
+from snugfit.slides.study.runs.run_files import check_free, preview_path, replace_run
 from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.training import Training, new_model, new_optimizer
+from snugfit.slides.study.training.estimates import describe_cohort, describe_estimates
+from snugfit.slides.study.training.folds import Training, new_model, new_optimizer
 
 
 def train(

@@ -3,8 +3,8 @@
 from math import ceil, prod
 
 from snugfit.runner import Runner
-from snugfit.slides.study.classifier import Classifier
-from snugfit.slides.study.cohort import Cohort
+from snugfit.slides.study.cohorts.cohort import Cohort
+from snugfit.slides.study.models.classifier import Classifier
 from snugfit.slides.study.settings import RunSettings
 from snugfit.units import format_bytes
 

@@ -1,0 +1,1 @@
+"""Opens and checks the slides of a sheet."""

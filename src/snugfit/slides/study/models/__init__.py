@@ -1,0 +1,1 @@
+"""Encoders, and the model that pools their features into one prediction."""

@@ -1,0 +1,1 @@
+"""Predictions, heat maps, figures and reports."""

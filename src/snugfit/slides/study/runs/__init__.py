@@ -1,0 +1,1 @@
+"""What a run stores, in its folder or in an export."""

@@ -1,0 +1,1 @@
+"""Label sheets: their rows, their patients and their splits."""

@@ -1,0 +1,1 @@
+"""Starts a run, and trains its models."""
