@@ -1,8 +1,8 @@
 """From layers to tasks: kernels, with the tensors that really hold their data."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -49,6 +49,8 @@ class Work:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     caller_buffers: bool = False  # whether inputs and outputs are outside the arena
+    # The inputs and outputs that cross to the caller row by row, with their numbers of rows.
+    streamed: Mapping[Tensor, int] = field(default_factory=dict)
 
     def room_for(self, tensor: Tensor) -> int:
         """Returns a tensor's bytes in the arena when it is whole, or 0 if it is elsewhere."""
@@ -57,7 +59,7 @@ class Work:
 
     @cached_property
     def _callers(self) -> set[Tensor]:
-        return {*self.inputs, *self.outputs} if self.caller_buffers else set()
+        return {*self.inputs, *self.outputs} if self.caller_buffers else {*self.streamed}
 
     @cached_property
     def states(self) -> tuple[Tensor, ...]:
