@@ -1,4 +1,5 @@
-/* Whether to use Arm's DSP instructions, which work on the halves of a word at once. */
+/* Whether to use Arm's DSP instructions, which work on the parts of a word at once, and Helium,
+   which works on vectors of 16 bytes. */
 
 #include "views.c"
 
@@ -15,6 +16,12 @@
 #define SF_DSP_UNALIGNED 1
 #else
 #define SF_DSP_UNALIGNED 0
+#endif
+
+#if SF_DSP && defined(__ARM_FEATURE_MVE)
+#define SF_HELIUM 1
+#else
+#define SF_HELIUM 0
 #endif
 
 /* Unrolls the loop that follows, so that a small array can live in registers. */
