@@ -1,0 +1,116 @@
+"""Intervals and paired tests, by a Bayesian bootstrap over patients (Rubin, 1981).
+
+Each draw gives every patient a random weight, so no draw lacks a class. A small sample may have
+missed a kind of patient altogether, so each metric adds a prior: a few pseudo-observations, which
+together weigh about as much as one patient. For a proportion that is Jeffreys's interval.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtr, stdtr, stdtrit
+
+from snugfit.slides.metrics.records import Array, Difference, Estimate
+
+FEWEST_DRAWS, MOST_DRAWS = 500, 2000
+_BLOCK = 2_000_000  # weights in memory at once
+_ROUNDING = 1e-9  # a spread of less than this share of a figure is none
+
+
+class Draws(NamedTuple):
+    weights: Array  # rows by draws
+    rows_per_patient: float
+    rng: np.random.Generator
+    prior_share: float = 1.0
+
+    def with_prior(self, patients: ArrayLike) -> Array:
+        """Returns the weights, then those of pseudo-observations worth so many patients each."""
+        shapes = np.asarray(patients)[:, None] * self.prior_share
+        prior = self.rng.standard_gamma(shapes, (len(shapes), self.weights.shape[1]))
+        return np.concatenate([self.weights, prior * self.rows_per_patient])
+
+
+Statistic = Callable[[Draws], Array]
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float
+    resampled: Statistic
+    sizes: Array | None = None  # how much each row counts, if not all alike
+    fewest_patients: int = 2  # for an interval
+
+
+def average(metrics: Sequence[Metric]) -> Metric:
+    """Returns the mean of several classes' metrics. They share one prior's weight, since their
+    errors cancel in a mean and the priors' pull would not."""
+
+    def resampled(draws: Draws) -> Array:
+        shared = draws._replace(prior_share=draws.prior_share / len(metrics))
+        return np.array([metric.resampled(shared) for metric in metrics]).mean(0)  # type: ignore[no-any-return]
+
+    sizes = [it.sizes / it.sizes.sum() for it in metrics if it.sizes is not None]
+    value = float(np.mean([metric.value for metric in metrics]))
+    return Metric(value, resampled, np.sum(sizes, 0) if sizes else None, metrics[0].fewest_patients)
+
+
+class Bootstrap:
+    """The draws are seeded, and do not depend on the order of the rows."""
+
+    def __init__(self, patients: Array) -> None:
+        names, self.patient_of_row = np.unique(patients, return_inverse=True)
+        self.patients, rows = len(names), max(1, len(patients))
+        # A large cohort's intervals are narrow, so fewer draws place their ends as closely.
+        draws = min(max(_BLOCK // rows, FEWEST_DRAWS), MOST_DRAWS)
+        self._weights = np.random.default_rng(0).standard_exponential((self.patients, draws))
+        self._blocks = -(-rows * draws // _BLOCK)
+
+    def resample(self, statistic: Statistic, seed: int = 1) -> Array:
+        """Returns the statistic of each draw. `seed` changes only the prior's weights."""
+        rng, rows = np.random.default_rng(seed), self.patient_of_row
+        blocks = np.array_split(self._weights, self._blocks, axis=1)
+        draws = (Draws(block[rows], len(rows) / self.patients, rng) for block in blocks)
+        return np.concatenate([*map(statistic, draws)])
+
+    def estimate(self, metric: Metric) -> Estimate:
+        if reason := self._too_few(metric):
+            return Estimate(metric.value, note=reason)
+        tail = self.tail(metric.sizes)
+        low, high = np.quantile(self.resample(metric.resampled), [tail, 1 - tail]).tolist()
+        if not high - low > _ROUNDING * abs(metric.value):
+            return Estimate(metric.value, note="it is the same for every patient")
+        return Estimate(metric.value, min(low, metric.value), max(high, metric.value))
+
+    def difference(self, first: Metric, second: Metric) -> Difference:
+        """Returns a paired t-test, with the standard error of the draws' differences."""
+        value, pair = first.value - second.value, (first.value, second.value)
+        if reason := self._too_few(first):
+            return Difference(value, None, None, reason, None, *pair)
+        error = float(np.std(self.resample(first.resampled) - self.resample(second.resampled, 2)))
+        if not error > _ROUNDING * abs(first.value):
+            return Difference(value, None, None, "it is the same for every patient", None, *pair)
+        freedom, widening = self._small_sample(first.sizes)
+        margin = float(stdtrit(freedom, 0.975)) * error * widening
+        p_value = 2 * float(stdtr(freedom, -abs(value) / (error * widening)))
+        return Difference(value, value - margin, value + margin, "", p_value, *pair)
+
+    def tail(self, sizes: Array | None = None) -> float:
+        """Returns the share of draws to leave out at each end. It is 2.5% in a large cohort, and
+        less in a small one, as Student's t is wider than the normal distribution."""
+        freedom, widening = self._small_sample(sizes)
+        return float(ndtr(stdtrit(freedom, 0.025) * widening))
+
+    def _small_sample(self, sizes: Array | None) -> tuple[float, float]:
+        """Returns the degrees of freedom, from Kish's effective number of patients, and the factor
+        by which the draws understate a standard error."""
+        shares = np.bincount(self.patient_of_row, sizes)
+        freedom = max(1.0, float(shares.sum() ** 2 / (shares**2).sum()) - 1)
+        return freedom, (1 + 2 / freedom) ** 0.5
+
+    def _too_few(self, metric: Metric) -> str:
+        counted = np.count_nonzero(np.bincount(self.patient_of_row, metric.sizes))
+        fewest = metric.fewest_patients
+        return f"fewer than {fewest} patients" if counted < fewest else ""

@@ -1,0 +1,74 @@
+"""A number for each slide."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.stats import pearsonr, spearmanr
+from sklearn.metrics import r2_score
+
+from snugfit.slides.metrics import weighted
+from snugfit.slides.metrics.bootstrap import Bootstrap, Draws, Metric, Statistic
+from snugfit.slides.metrics.means import DEVIATIONS, FEWEST_FOR_A_SPREAD, OUTLIERS, measurement
+from snugfit.slides.metrics.predictions import Column, Metrics, Predictions, Thresholds
+from snugfit.slides.metrics.records import Array, Curve
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Predictions):
+    truth: Column  # or NaN
+    predicted: Column
+
+    KIND = "regression"
+    HEADLINE = "r2"
+    LABELS: ClassVar = {"truth": float}
+    OUTPUT = "predicted", float
+
+    def is_labelled(self) -> Array:
+        return np.isfinite(self.truth)  # type: ignore[no-any-return]
+
+    def metrics(self, thresholds: Thresholds) -> Metrics:
+        errors = self._errors()
+        mse = measurement(errors**2)
+        rmse = replace(mse, value=mse.value**0.5, resampled=lambda it: mse.resampled(it) ** 0.5)
+        metrics: Metrics = {"mae": measurement(errors), "rmse": rmse}
+        if not np.ptp(self.truth):
+            return dict.fromkeys(["r2", "pearson", "spearman"], "only one true value") | metrics
+        centred = self.truth - self.truth.mean()
+
+        def r2(draws: Draws) -> Array:
+            squares, mean = (weighted.mean(it, draws.weights) for it in (centred**2, centred))
+            return 1 - mse.resampled(draws) / (squares - mean**2)  # type: ignore[no-any-return]
+
+        return (
+            {"r2": _metric(r2_score(self.truth, self.predicted), r2)}
+            | self._correlations()
+            | metrics
+        )
+
+    def details(self, thresholds: Thresholds, bootstrap: Bootstrap) -> dict[str, Any]:
+        return {"scatter": Curve(self.truth, self.predicted)}
+
+    def _errors(self) -> Array:
+        return np.abs(self.truth - self.predicted)  # type: ignore[no-any-return]
+
+    def _correlations(self) -> Metrics:
+        if not np.ptp(self.predicted):
+            return dict.fromkeys(["pearson", "spearman"], "only one predicted value")
+        x, y = (it - it.mean() for it in (self.truth, self.predicted))
+        r, rho = pearsonr(x, y).statistic, spearmanr(self.truth, self.predicted).statistic
+        # The prior's patients are outliers from the line through the points.
+        x, y = np.append(x, [0, 0]), np.append(y, DEVIATIONS * y.std() * (1 - r**2) ** 0.5)
+
+        def pearson(draws: Draws) -> Array:
+            return weighted.correlation(x[:, None], y[:, None], draws.with_prior(OUTLIERS))
+
+        def spearman(draws: Draws) -> Array:
+            weights = draws.with_prior(OUTLIERS)
+            return weighted.correlation(*(weighted.ranks(it, weights) for it in (x, y)), weights)
+
+        return {"pearson": _metric(r, pearson), "spearman": _metric(rho, spearman)}
+
+
+def _metric(value: float, resampled: Statistic) -> Metric:
+    return Metric(float(value), resampled, fewest_patients=FEWEST_FOR_A_SPREAD)
