@@ -2,6 +2,7 @@
 
 import numpy as np
 import tifffile
+import zarr
 from PIL import Image
 
 PINK, PURPLE = (225, 140, 190), (120, 70, 160)
@@ -34,6 +35,42 @@ def write_ome(path, levels, mpp=0.5, unit="µm"):
         file.write(levels[0], subifds=len(levels) - 1, tile=(64, 64), metadata=scale)
         for level in levels[1:]:
             file.write(level, subfiletype=1, tile=(64, 64))
+    return path
+
+
+def write_channels(path, planes, names=None, mpp=0.5, **metadata):
+    """An OME-TIFF of channels x height x width, with two levels."""
+    metadata |= {"axes": "CYX", "PhysicalSizeX": mpp, "PhysicalSizeY": mpp}
+    metadata |= {"Channel": {"Name": names}} if names else {}
+    options = {"tile": (64, 64), "photometric": "minisblack"}
+    with tifffile.TiffWriter(path, ome=True) as file:
+        file.write(planes, subifds=1, metadata=metadata, **options)
+        file.write(planes[:, ::2, ::2], subfiletype=1, **options)
+    return path
+
+
+def write_zarr(path, planes, names=None, version="0.5", axes="cyx", name="", **options):
+    """An OME-Zarr of channels x height x width, at half a micron per pixel, with two levels."""
+    group = zarr.open_group(path, mode="w", zarr_format=3 if version == "0.5" else 2)
+    kinds = {"t": "time", "c": "channel"}
+    described = {"name": name, "datasets": []}
+    described["axes"] = [
+        {"name": axis, "type": kinds[axis]}
+        if axis in kinds
+        else {"name": axis, "type": "space", "unit": "micrometer"}
+        for axis in axes
+    ]
+    for number in range(2):
+        level = planes[None, :, None, :: 2**number, :: 2**number]
+        level = np.einsum(f"tczyx->{axes}", level).astype(planes.dtype)
+        chunks = [64 if axis in "yx" else 1 for axis in axes]
+        group.create_array(f"s{number}", data=level, chunks=chunks, **options)
+        scale = {"type": "scale", "scale": [2**number / 2 if axis in "yx" else 1 for axis in axes]}
+        described["datasets"].append({"path": f"s{number}", "coordinateTransformations": [scale]})
+    metadata = {"multiscales": [described]}
+    metadata |= {"omero": {"channels": [{"label": label} for label in names]}} if names else {}
+    described["version"] = version
+    group.attrs.update({"ome": metadata | {"version": version}} if version == "0.5" else metadata)
     return path
 
 

@@ -172,8 +172,10 @@ def test_a_tiff_that_claims_an_absurd_size(name, side, cause, tmp_path):
     ("stored", "options", "cause"),
     [
         (np.zeros((5, 40, 40), "u1"), {"imagej": True, "metadata": {"axes": "ZYX"}}, "5 planes"),
-        (np.zeros((40, 40), "f4"), {}, "float32"),
-        (np.zeros((40, 40, 4), "u1"), {"photometric": "separated"}, "4 channels|SEPARATED"),
+        (np.zeros((40, 40, 3), "f4"), {"photometric": "rgb"}, "float32"),
+        (np.zeros((40, 40), "c8"), {}, "complex64"),
+        (np.zeros((5, 40, 40), "u1"), {}, "5 planes.*--channels"),
+        (np.zeros((40, 40, 4), "u1"), {"photometric": "separated"}, "SEPARATED"),
     ],
 )
 def test_what_is_not_one_picture_is_refused(stored, options, cause, tmp_path):

@@ -107,9 +107,10 @@ def test_labels_and_unmarked_levels_are_no_scenes(tmp_path):
     ],
 )
 def test_a_marker_is_not_taken_for_opacity(channels, options, tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", np.dstack([RGB, RGB])[..., :channels], **options)
-    with pytest.raises(InputError, match=f"{channels} channels"):
-        slides.open(tmp_path / "a.tif")
+    tifffile.imwrite(tmp_path / "a.tif", values := np.dstack([RGB, RGB])[..., :channels], **options)
+    with pytest.warns(UserWarning, match=f"{channels} channels"):
+        found = slides.open(tmp_path / "a.tif").read((slice(None),) * 4)
+    np.testing.assert_array_equal(found[0].permute(1, 2, 0), values / np.float32(255))
 
 
 def section():

@@ -1,16 +1,19 @@
-"""Whole-slide images, as inputs of a fitted model."""
+"""Whole-slide images and volumes, as inputs of a fitted model."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from snugfit.slides.slide import Slide, open
+    from snugfit.slides.volume import Volume, open_volume
 
-__all__ = ["Slide", "open"]
+__all__ = ["Slide", "Volume", "open", "open_volume"]
+
+_HOMES = {"Volume": "volume", "open_volume": "volume"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that reading a header does not import torch.
     if name in __all__:
-        return getattr(import_module("snugfit.slides.slide"), name)
+        return getattr(import_module(f"snugfit.slides.{_HOMES.get(name, 'slide')}"), name)
     raise AttributeError(f"module 'snugfit.slides' has no attribute {name!r}")

@@ -17,12 +17,14 @@ USUAL = "flip", "turn", "shift", "colour", "stain"  # a rotation can double the 
 _SHIFT = 16  # pixels each way: all phases of a network whose stride is 32
 _BRIGHTNESS = _CONTRAST = _STAIN = 0.05
 _SATURATION, _HUE = 0.1, 0.05  # the hue in radians
+_MARKER = 0.1  # of each fluorescence channel's gain
 _KNOTS = 17  # of the colour table, on each axis
 # Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 Tint = NDArray[np.float32]  # for a lattice of colours, what becomes of each
+Gains = NDArray[np.float64]  # a factor for each channel
 
 
 def check_kinds(kinds: Collection[str]) -> None:
@@ -61,6 +63,15 @@ def tinted(tint: Tint | None, kinds: Collection[str], rng: np.random.Generator) 
             _BRIGHTNESS
         )
     return rgb.clip(0, 1).astype(np.float32)
+
+
+def amplified(gains: Gains, kinds: Collection[str], rng: np.random.Generator) -> Gains:
+    """Returns new gains for fluorescence, in which each channel is a stain of its own."""
+    if "stain" in kinds:
+        gains = gains * rng.uniform(1 - _MARKER, 1 + _MARKER, len(gains))
+    if "colour" in kinds:
+        gains = gains * rng.uniform(1 - _BRIGHTNESS, 1 + _BRIGHTNESS)
+    return gains
 
 
 def as_filter(tint: Tint) -> ImageFilter.Color3DLUT:

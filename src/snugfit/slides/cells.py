@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.slides.formats.pyramid import Level, Pixels, Rect
+from snugfit.slides.formats.pyramid import RGB, Level, Pixels, Rect
 from snugfit.units import MiB
 
 THREADS = min(8, os.cpu_count() or 1)
@@ -20,12 +20,12 @@ _LEAST_CACHE, _MOST_CACHE = 4 * MiB, 64 * MiB
 _ROWS_KEPT = 3  # the next strip starts in the cells that this one ended in
 
 
-def cache_bytes(level: Level) -> int:
+def cache_bytes(level: Level, pixel: np.dtype[Any]) -> int:
     (width, height), (across, down) = level
     across, down = min(across, width), min(down, height)
-    strip = _ROWS_KEPT * max(width * down, height * across) * 3
-    wanted = max(min(max(strip, _LEAST_CACHE), _MOST_CACHE), 2 * across * down * 3)
-    return min(wanted, width * height * 3)
+    strip = _ROWS_KEPT * max(width * down, height * across) * pixel.itemsize
+    wanted = max(min(max(strip, _LEAST_CACHE), _MOST_CACHE), 2 * across * down * pixel.itemsize)
+    return min(wanted, width * height * pixel.itemsize)
 
 
 @cache
@@ -35,13 +35,16 @@ def _decoders(process: int) -> ThreadPoolExecutor:
 
 
 class Cells:
-    def __init__(self, level: Level, make: Callable[[Rect], Pixels]) -> None:
-        self.level, self._make, self._capacity = level, make, cache_bytes(level)
+    def __init__(
+        self, level: Level, make: Callable[[Rect], Pixels], pixel: np.dtype[Any] = RGB
+    ) -> None:
+        self.level, self.pixel, self._make = level, pixel, make
+        self._capacity = cache_bytes(level, pixel)
         self._cache: OrderedDict[Rect, Future[Pixels]] = OrderedDict()
         self._held, self._lock = 0, threading.Lock()
 
     def read(self, rect: Rect) -> Pixels:
-        pixels = np.empty((rect.height, rect.width, 3), np.uint8)
+        pixels = np.empty((rect.height, rect.width), self.pixel)
         for cell in self._under(rect):
             np.copyto(*self._common(pixels, rect, cell))
         return pixels
@@ -60,7 +63,7 @@ class Cells:
     def prefetch(self) -> None:
         """Starts on the first cells. A failure shows when they are read."""
         cells = self._under(Rect(0, 0, *self.level.size))
-        for cell in cells[: max(1, self._capacity * len(cells) // _bytes(*self.level.size))]:
+        for cell in cells[: max(1, self._capacity * len(cells) // self._bytes(*self.level.size))]:
             _decoders(os.getpid()).submit(self._cell, cell)
 
     def _under(self, rect: Rect) -> list[Rect]:
@@ -81,20 +84,19 @@ class Cells:
         with self._lock:
             if is_new := cell not in self._cache:
                 self._cache[cell] = Future()
-                self._held += _bytes(*cell[2:])
+                self._held += self._bytes(*cell[2:])
             future = self._cache[cell]
             self._cache.move_to_end(cell)
             while self._held > self._capacity:
-                self._held -= _bytes(*self._cache.popitem(last=False)[0][2:])
+                self._held -= self._bytes(*self._cache.popitem(last=False)[0][2:])
         if is_new:
             try:
                 future.set_result(np.ascontiguousarray(self._make(cell)))
             except BaseException as error:
                 with self._lock:  # a network drive may be back for the next try
-                    self._held -= _bytes(*cell[2:]) if self._cache.pop(cell, None) else 0
+                    self._held -= self._bytes(*cell[2:]) if self._cache.pop(cell, None) else 0
                 future.set_exception(error)
         return future.result()
 
-
-def _bytes(width: int, height: int) -> int:
-    return width * height * 3
+    def _bytes(self, width: int, height: int) -> int:
+        return width * height * self.pixel.itemsize

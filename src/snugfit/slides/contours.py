@@ -15,6 +15,8 @@ from snugfit.units import MiB
 
 Ring = NDArray[np.float64]  # points x 2
 
+CONTOUR_SUFFIXES = ".json", ".geojson"
+
 _LARGEST_FILE = 256 * MiB
 _QUPATH_PROPERTIES = {"objectType", "object_type", "isLocked", "classification"}
 _WITHOUT_AREA = "Point", "MultiPoint", "LineString", "MultiLineString"

@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from snugfit.errors import InputError
-from snugfit.slides.formats import start_of
+from snugfit.slides.formats import is_zarr, start_of
 from snugfit.slides.formats.picture import Picture, is_picture, stored_values
 from snugfit.slides.formats.pyramid import CELL, Level, Rect, Size, shrunk
 from snugfit.slides.formats.scenes import pyramid_of
@@ -21,7 +21,7 @@ from snugfit.slides.formats.tiff import check_first_page, has_alpha, is_tiff
 from snugfit.slides.formats.tiff_image import images_in
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     size: Size  # at full resolution
     level: Level  # the one to read
     read: Callable[[Rect], NDArray[Any]]
@@ -34,7 +34,7 @@ def read_marks(path: Path, longest: int) -> tuple[NDArray[np.bool_], Size]:
 
     A pixel is marked if any that it stands for is, so that thin marks do not vanish.
     """
-    with _opened(path, longest) as source:
+    with opened(path, longest) as source:
         (width, height), (across, down) = source.level
         size = shrunk(source.level.size, longest)
         columns = ((np.arange(width) + 0.5) * size[0] / width).astype(int)
@@ -65,7 +65,11 @@ def _pool(target: NDArray[Any], values: NDArray[Any], *places: NDArray[Any]) -> 
 
 
 @contextmanager
-def _opened(path: Path, longest: int) -> Iterator[_Source]:
+def opened(path: Path, longest: int) -> Iterator[Source]:
+    """Opens the coarsest level that has `longest` pixels on a side, or else the finest."""
+    if is_zarr(path):
+        yield _zarr_source(path, longest)
+        return
     start = start_of(path)
     if is_tiff(start):
         with tifffile.TiffFile(path) as file:
@@ -74,14 +78,14 @@ def _opened(path: Path, longest: int) -> Iterator[_Source]:
         picture = Picture(path, start)
         is_layer = picture.values(Rect(0, 0, 1, 1)).shape[2] % 2 == 0
         level = picture.level
-        yield _Source(level.size, level, picture.values, is_layer, picture.format == "JPEG")
+        yield Source(level.size, level, picture.values, is_layer, picture.format == "JPEG")
     else:
         try:
             with Image.open(path) as image:
                 values = stored_values(image)
         except UnidentifiedImageError:
             raise InputError("it is neither GeoJSON nor a picture") from None
-        yield _Source(
+        yield Source(
             image.size,
             Level(image.size, (CELL, CELL)),
             lambda cell: values[cell.y :, cell.x :][: cell.height, : cell.width],
@@ -90,7 +94,16 @@ def _opened(path: Path, longest: int) -> Iterator[_Source]:
         )
 
 
-def _tiff_source(file: tifffile.TiffFile, longest: int) -> _Source:
+def _zarr_source(path: Path, longest: int) -> Source:
+    from snugfit.slides.formats.ome_zarr import OmeZarr  # zarr is slow to import
+
+    file = OmeZarr(path)
+    base, *_ = levels = file.multiscale(file.find(None)).levels
+    image, level = [base, *(it for it in levels if max(it[1].size) >= longest)][-1]
+    return Source(base[1].size, level, image.read, False, False)
+
+
+def _tiff_source(file: tifffile.TiffFile, longest: int) -> Source:
     check_first_page(file)
     images = images_in(file)
     sizes = pyramid_of(images, None)
@@ -106,4 +119,4 @@ def _tiff_source(file: tifffile.TiffFile, longest: int) -> _Source:
         return image.read(cell)
 
     is_lossy = image.key.compression in (COMPRESSION.OJPEG, COMPRESSION.JPEG)
-    return _Source(sizes[base], Level(sizes[index], image.cell), read, has_alpha(image), is_lossy)
+    return Source(sizes[base], Level(sizes[index], image.cell), read, has_alpha(image), is_lossy)

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from numbers import Integral
@@ -22,7 +22,6 @@ from snugfit.slides.cells import THREADS, Cells, cache_bytes
 from snugfit.slides.formats import read_header, reading
 from snugfit.slides.formats.pyramid import (
     CELL,
-    Colour,
     Header,
     Level,
     Pixels,
@@ -30,7 +29,7 @@ from snugfit.slides.formats.pyramid import (
     Size,
     check_size,
 )
-from snugfit.slides.masks import DETECTED, Mask, own_mask, tissue_mask
+from snugfit.slides.masks import Mask, find_mask
 from snugfit.slides.scaling import scaled, stages
 from snugfit.slides.views import Matrix, View, stretch, warped
 from snugfit.units import MiB
@@ -49,8 +48,9 @@ def open(
     override_mpp: float | None = None,
     scene: int | None = None,
     bits: int | None = None,
+    channels: str | int | Iterable[str | int] | None = None,
 ) -> "Slide":
-    """Opens a slide as a region source of 1 x 3 x height x width, with float32 colours from 0 to 1.
+    """Opens a slide as a region source of 1 x channels x height x width, in float32 from 0 to 1.
 
     Args:
         mpp: the microns per pixel to read it at. By default, it is read at level 0.
@@ -58,6 +58,7 @@ def open(
         override_mpp: the microns per pixel of level 0, whatever the file says.
         scene: which one to read, from 1, of a file that has several.
         bits: how many of its 16 bits a file uses, if it does not say.
+        channels: those of fluorescence to read, by name or by number from 1, or "all".
     """
     for name, value in ("mpp", mpp), ("slide_mpp", slide_mpp), ("override_mpp", override_mpp):
         if value is not None and not 0 < value < math.inf:
@@ -66,7 +67,7 @@ def open(
         raise InputError(f"scene={scene!r}: it must be a whole number, and the first scene is 1")
     if bits is not None and bits not in range(8, 17):
         raise InputError(f"bits={bits!r}: it must be a whole number from 8 to 16")
-    header = read_header(Path(path).expanduser().absolute(), scene, bits)
+    header = read_header(Path(path).expanduser().absolute(), scene, bits, channels)
     slide = from_header(header, slide_mpp, override_mpp)
     return slide if mpp is None else slide.at(mpp)
 
@@ -99,34 +100,39 @@ class Slide:
     extent: Size  # of the whole slide, at `mpp`
     view: View
     mask: Mask | None = None
-    tint: augmentation.Tint | None = None
+    tint: augmentation.Tint | None = None  # of colours
+    gains: augmentation.Gains | None = None  # of fluorescence
     dtype: ClassVar = torch.float32
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([1, 3, self.view.size[1], self.view.size[0]])
+        return torch.Size([1, self.header.planes, self.view.size[1], self.view.size[0]])
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """The name, or else the number, of each channel of fluorescence. Colours have none."""
+        return self.header.labels
 
     def read(self, box: tuple[slice, ...]) -> Tensor:
         batch, channels, rows, columns = (range(n)[s] for n, s in zip(self.shape, box, strict=True))
         if rows.step != 1 or columns.step != 1:
             raise ValueError("a box has no steps; open the slide at a coarser mpp instead")
-        region = torch.empty(3, len(rows), len(columns), dtype=self.dtype, device="cpu")
+        planes = self.header.planes
+        region = torch.empty(planes, len(rows), len(columns), dtype=self.dtype, device="cpu")
         if region.numel():
             rect = Rect(columns.start, rows.start, len(columns), len(rows))
-            self._cells.read_into(region.numpy().transpose(1, 2, 0), rect, _put_as_floats)
-        return (
-            region[None][box[0], box[1]] if (len(batch), len(channels)) != (1, 3) else region[None]
-        )
+            self._cells.read_into(region.numpy().transpose(1, 2, 0), rect, self._put_as_floats)
+        is_all = (len(batch), len(channels)) == (1, planes)
+        return region[None] if is_all else region[None][box[0], box[1]]
 
     def masked(self, mask: str | os.PathLike[str] = "tissue") -> "Slide":
         """Returns the slide cropped to a mask, with one colour outside it.
 
         `mask` is "tissue" or "stained", or the path of GeoJSON contours or of a picture.
         """
-        if mask in DETECTED:
-            found = tissue_mask(self.header, by_colour_alone=mask == "stained")
-        else:
-            found = own_mask(self.header, Path(mask).expanduser())
+        return self.within(find_mask(self.header, mask))
+
+    def within(self, found: Mask) -> "Slide":
         left, top, right, bottom = found.image().getbbox() or (0, 0, 0, 0)
         to_view = np.linalg.inv(self.view.to_slide) @ stretch(found.size, self.extent)
         corners = (to_view @ [[left, right] * 2, [top, top, bottom, bottom], [1] * 4])[:2].round(6)
@@ -146,6 +152,9 @@ class Slide:
         augmentation.check_kinds(kinds)
         rng = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
         view = augmentation.moved(self.view, kinds, rng)
+        if self.channels:
+            gains = np.ones(self.header.planes) if self.gains is None else self.gains
+            return replace(self, view=view, gains=augmentation.amplified(gains, kinds, rng))
         return replace(self, view=view, tint=augmentation.tinted(self.tint, kinds, rng))
 
     @property
@@ -206,11 +215,12 @@ class Slide:
     @property
     def _own_bytes(self) -> int:
         levels = [*stages(self.header, self.extent), *filter(None, [self._painted])]
-        cell = max(min(w, a) * min(h, d) * 3 for (w, h), (a, d) in levels)
-        whole = 3 * math.prod(levels[0].size)
+        pixel = self.header.pixel
+        cell = max(min(w, a) * min(h, d) * pixel.itemsize for (w, h), (a, d) in levels)
+        whole = pixel.itemsize * math.prod(levels[0].size)
         in_flight = min(THREADS * _COPIES_OF_A_CELL * cell, whole)
         mask = math.prod(self.mask.size) if self.mask else 0
-        return self.header.held + sum(map(cache_bytes, levels)) + in_flight + mask
+        return self.header.held + sum(cache_bytes(it, pixel) for it in levels) + in_flight + mask
 
     @cached_property
     def _cells(self) -> Cells:
@@ -219,10 +229,20 @@ class Slide:
             return cells
         mask, fill = (self.mask.image(), self.mask.fill) if self.mask else (None, None)
         tint = None if self.tint is None else augmentation.as_filter(self.tint)
+        blank = (0,) * self.header.planes if self.channels else fill or self.header.background
         return Cells(
-            self._painted,
-            partial(_paint, cells, self.view, mask, fill or self.header.background, tint),
+            self._painted, partial(_paint, cells, self.view, mask, blank, tint), cells.pixel
         )
+
+    def _put_as_floats(self, target: NDArray[np.float32], pixels: Pixels) -> None:
+        full_scale = self.header.full_scale
+        for channel in range(self.header.planes):  # plane by plane is several times as fast
+            unit = np.float32(
+                full_scale if self.gains is None else full_scale / self.gains[channel]
+            )
+            np.divide(pixels[..., channel], unit, out=target[..., channel])
+        if self.header.dtype != "float32" and (self.gains is not None or self.header.bits % 8):
+            np.minimum(target, 1, out=target)  # gains and the bicubic filter overshoot
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state without open files, for a DataLoader's workers."""
@@ -237,21 +257,20 @@ def _paint(
     slide: Cells,
     view: View,
     mask: Image.Image | None,
-    fill: Colour,
+    fill: Sequence[int],
     tint: ImageFilter.Color3DLUT | None,
     cell: Rect,
 ) -> Pixels:
-    part, inside = view.cropped(cell), None
-    blank = Image.new("RGB", part.size, fill)
+    part, outside = view.cropped(cell), None
     if mask:
         inside = warped(mask, part.size, stretch(slide.level.size, mask.size) @ part.to_slide)
         if not inside.getbbox():  # nothing is decoded
-            return np.asarray(blank)
-    image = part.render(slide, fill)
-    image = image.filter(tint) if tint else image
-    return np.asarray(Image.composite(image, blank, inside) if inside else image)
-
-
-def _put_as_floats(target: NDArray[np.float32], pixels: Pixels) -> None:
-    for channel in range(3):  # plane by plane is several times as fast
-        np.divide(pixels[..., channel], np.float32(255), out=target[..., channel])
+            return np.full(part.size[::-1], fill, slide.pixel)
+        outside = np.asarray(inside) == 0
+    pixels = part.render(slide, fill)
+    if tint:
+        pixels = np.asarray(Image.fromarray(pixels).filter(tint))
+    if outside is not None and outside.any():
+        pixels = pixels.copy()
+        pixels[outside] = fill
+    return pixels

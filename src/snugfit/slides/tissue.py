@@ -3,6 +3,7 @@
 A threshold from the picture's own histogram would split a picture with no glass down the middle.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ _GLASS, _DARK = 200, 50  # grey levels
 _DIMMEST_GLASS, _USUAL_GLASS = 150, 240
 _PALE, _TINTED = 10, 5  # grey levels that pale tissue takes from a channel, or from one the more
 _GLOW = 6  # grey levels above a dark field
+_NOISE, _FAINT = 4, 0.03  # a marker exceeds its noise so many times, and this share of its range
 _GRAIN = 3  # grey levels between a pixel and its surroundings: tissue has more, and ink less
 _STROKE = 20  # area over the square of half the width: 4 for a square, and 20 if 5 times as long
 _MARGIN, _LEAST_STROKE, _LARGEST_HOLE = 2, 16, 64 * 64  # in pixels of the overview
@@ -45,7 +47,27 @@ def find_tissue(pixels: Pixels, by_colour_alone: bool = False) -> Flags:
             ink &= ~_in_small_parts(ink, _LEAST_STROKE)
             ink = _grown(ink if by_colour_alone else _pen_marks(pixels, ink, found), _MARGIN)
         found &= ~ink
-    if not by_colour_alone:  # scattered cells and thin walls join up, so that they are not dust
+    return _tidied(found, ink, joins=not by_colour_alone)
+
+
+def find_glow(planes: Iterable[NDArray[Any]], full_scale: int | None) -> Flags:
+    """Returns where any channel of fluorescence is above its own background and noise."""
+    found: Any = False
+    for plane in planes:
+        smooth = ndimage.uniform_filter(plane, 3)
+        floor, peak = np.percentile(smooth, [5, 99.9])
+        # Of the dimmest quarter, since tissue may fill the picture, and its grain is no noise.
+        noise = 1.5 * np.median(abs(plane - smooth)[smooth <= np.percentile(smooth, 25)])
+        margin = max(_NOISE * noise, _FAINT * (peak - floor))
+        if full_scale:  # what would show in 8 bits always counts, and rounding never does
+            margin = np.clip(margin, 1, _GLOW / 255 * max(255, full_scale))
+            floor = min(floor, _DARK / 255 * full_scale)
+        found = found | (smooth > floor + margin)
+    return _tidied(found, np.zeros_like(found), joins=True)
+
+
+def _tidied(found: Flags, ink: Flags, joins: bool) -> Flags:
+    if joins:  # scattered cells and thin walls join up, so that they are not dust
         found = _shrunk(_grown(found, _MARGIN), _MARGIN) & ~ink
     found = _grown(_shrunk(found, 1), 1 + _MARGIN)  # dust goes, and the rest gets a margin
     holes = ndimage.binary_fill_holes(found) & ~found

@@ -1,5 +1,6 @@
 """A view is a canvas laid over a slide: cropped, flipped, turned or shifted."""
 
+from collections.abc import Sequence
 from math import ceil, floor
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from snugfit.slides.cells import Cells
-from snugfit.slides.formats.pyramid import Colour, Rect, Size
+from snugfit.slides.formats.pyramid import Colour, Pixels, Rect, Size
+from snugfit.slides.planes import filtered
 
 Matrix = NDArray[np.float64]  # 3 x 3, for points (x, y, 1). A pixel's centre is at one half.
 
@@ -41,18 +43,30 @@ class View(NamedTuple):
         centre, corner = translation(*np.divide(self.size, 2)), translation(-width / 2, -height / 2)
         return View((width, height), self.to_slide @ centre @ turn @ corner)
 
-    def render(self, slide: Cells, fill: Colour) -> Image.Image:
+    def needed(self, slide: Size) -> Rect | None:
+        """Returns the part of the slide that the view shows, or None if it lies beside it."""
         width, height = self.size
         xs, ys, _ = self.to_slide @ [[0, width, 0, width], [0, 0, height, height], [1] * 4]
-        is_exact = bool((self.to_slide % 1 == 0).all())  # whole pixels move, and none are blended
-        reach = 0 if is_exact else 2
+        reach = 0 if self._is_exact else 2
         left, top = (max(0, floor(min(line)) - reach) for line in (xs, ys))
-        right, bottom = map(min, (ceil(max(xs)) + reach, ceil(max(ys)) + reach), slide.level.size)
-        if right <= left or bottom <= top:
-            return Image.new("RGB", self.size, fill)
-        part = Image.fromarray(slide.read(Rect(left, top, right - left, bottom - top)))
-        blend = Image.Resampling.NEAREST if is_exact else Image.Resampling.BILINEAR
-        return warped(part, self.size, translation(-left, -top) @ self.to_slide, blend, fill)
+        right, bottom = map(min, (ceil(max(xs)) + reach, ceil(max(ys)) + reach), slide)
+        return (
+            Rect(left, top, right - left, bottom - top) if right > left and bottom > top else None
+        )
+
+    def render(self, slide: Cells, fill: Sequence[int]) -> Pixels:
+        if not (part := self.needed(slide.level.size)):
+            return np.full(self.size[::-1], fill, slide.pixel)
+        blend = Image.Resampling.NEAREST if self._is_exact else Image.Resampling.BILINEAR
+        to_part = translation(-part.x, -part.y) @ self.to_slide
+        return filtered(
+            slide.read(part), lambda image, own: warped(image, self.size, to_part, blend, own), fill
+        )
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether whole pixels move, and none are blended."""
+        return bool((self.to_slide % 1 == 0).all())
 
 
 def warped(
@@ -60,7 +74,7 @@ def warped(
     size: Size,
     to_image: Matrix,
     blend: Image.Resampling = Image.Resampling.NEAREST,
-    fill: Colour | None = None,
+    fill: Colour | int | None = None,
 ) -> Image.Image:
     numbers = to_image[:2].flatten().tolist()
     return image.transform(size, Image.Transform.AFFINE, numbers, blend, fillcolor=fill)

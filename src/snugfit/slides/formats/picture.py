@@ -11,9 +11,11 @@ from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
 
 from snugfit.errors import InputError
 from snugfit.slides.formats import samples
+from snugfit.slides.formats.fluorescence import check_no_choice
 from snugfit.slides.formats.pyramid import (
     CELL,
     WHITE,
+    Choice,
     Header,
     Level,
     Pixels,
@@ -55,8 +57,9 @@ class Picture:
         # Pillow would keep only the high byte of each colour.
         self.is_deep = self.format == "PNG" and start[_DEPTH_OF_A_PNG] == b"\x10"
 
-    def describe(self, scene: int | None, bits: int | None) -> Header:
+    def describe(self, scene: int | None, bits: int | None, choice: Choice) -> Header:
         check_only_scene(scene)
+        check_no_choice(choice)
         width, height = self.level.size
         held = width * height * _BYTES_PER_PIXEL * (2 if self._turn != 1 or self.is_deep else 1)
         if self.is_deep and not bits:

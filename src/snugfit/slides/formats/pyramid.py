@@ -1,18 +1,20 @@
-"""What every format offers: levels of 8-bit RGB pixels, and perhaps a scale."""
+"""What every format offers: levels of colour or fluorescence pixels, and perhaps a scale."""
 
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.errors import InputError
 
-Pixels = NDArray[np.uint8]  # height x width x 3
+Pixels = NDArray[Any]  # height x width x channels: 8-bit RGB, or fluorescence at its own depth
+Choice = tuple[str | int, ...]  # of channels, by name or by number from 1
 Colour = tuple[int, int, int]
 Size = tuple[int, int]  # width and height
 Scale = tuple[float, float]  # microns per pixel, across and down
 
+RGB = np.dtype((np.uint8, (3,)))  # the type of one pixel
 WHITE: Colour = (255, 255, 255)
 BLACK: Colour = (0, 0, 0)
 LONGEST_SIDE = 500_000  # pixels: 12 cm at 40x, which is longer than a glass slide
@@ -44,16 +46,40 @@ class Header(NamedTuple):
     bits: int = 8  # that the file's values use
     bounds: Rect | None = None  # the scanned area, if it is not all of level 0
     stated_mpp: float | None = None  # what the file says, also where `mpp` corrects it
+    channels: tuple[int, ...] = ()  # of fluorescence: the indices of those that are read
+    names: tuple[str, ...] = ()  # of fluorescence: for each channel of the file, its name or ""
+    dtype: str = "uint8"  # of decoded pixels
 
     @property
     def size(self) -> Size:
         return self.levels[0].size
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The name, or else the number, of each fluorescence channel that is read."""
+        return tuple(self.names[index] or str(index + 1) for index in self.channels)
+
+    @property
+    def planes(self) -> int:
+        return len(self.channels) or 3
+
+    @property
+    def pixel(self) -> np.dtype[Any]:
+        """The type of one decoded pixel, with all of its channels."""
+        return np.dtype((self.dtype, (self.planes,)))
+
+    @property
+    def full_scale(self) -> int:
+        """The decoded value that is read as 1."""
+        if self.dtype == "float32":
+            return 1
+        return (1 << self.bits) - 1 if self.channels else 255
+
 
 class Pyramid(Protocol):
     """An open file."""
 
-    def describe(self, scene: int | None, bits: int | None) -> Header:
+    def describe(self, scene: int | None, bits: int | None, choice: Choice) -> Header:
         """Returns the header of a scene. `bits` is for a deep file that states no depth."""
 
     def decode(self, header: Header, level: int, cell: Rect) -> Pixels:

@@ -13,16 +13,17 @@ from snugfit.errors import InputError
 from snugfit.slides.formats.pyramid import Level, Pixels, Rect
 
 _GRID = 12  # cells on a side that are sampled, at most
-_MOST_SAMPLES = 2**24
+_MOST_SAMPLES = 2**24  # pixels, of up to four channels
 _DEPTHS = 8, 10, 12, 14  # of cameras whose values are stored in 16 bits
 _ASK = "Give its bit depth with --bits (in Python, bits=)."
 
 
-def sampled(level: Level, read: Callable[[Rect], NDArray[Any]]) -> NDArray[Any]:
+def sampled(level: Level, read: Callable[[Rect], NDArray[Any]], channels: int = 3) -> NDArray[Any]:
     """Returns pixels x channels, from cells that are spread over a level."""
     (width, height), (across, down) = level
     lefts, tops = range(0, width, across), range(0, height, down)
-    count = max(1, min(_GRID**2, _MOST_SAMPLES // (min(across, width) * min(down, height))))
+    most = _MOST_SAMPLES * 4 // max(4, channels)
+    count = max(1, min(_GRID**2, most // (min(across, width) * min(down, height))))
     columns = _spread(lefts, max(1, int(count**0.5)))
     parts = [
         read(Rect(x, y, min(across, width - x), min(down, height - y)))
@@ -70,27 +71,36 @@ def is_dark(colours: NDArray[Any], bits: int) -> bool:
     return not brightest.any() or bool(np.median(brightest[brightest > 0]) < 2**bits / 3)
 
 
-def check_opacity(samples: NDArray[Any], bits: int) -> None:
-    """Raises if the last channel is data, which some writers call alpha when there are four."""
+def shows_glass(colours: NDArray[Any]) -> bool:
+    """Returns whether much of it is near the brightest value in all channels."""
+    return bool((colours.min(1) > 0.85 * _peak_below_white(colours)).mean() > 0.25)
+
+
+def is_opacity(samples: NDArray[Any]) -> bool:
+    """Returns whether the last channel is alpha. Some writers call any fourth one so."""
     alpha = samples[:, -1]
-    opaque = np.count_nonzero(alpha >= 2**bits - 1)
+    peak = int(alpha.max())
+    opaque = np.count_nonzero(alpha == peak) if is_full_scale(peak) else 0
     is_hidden = not opaque and np.ptp(samples[:, :-1], axis=0).any()
-    if is_hidden or np.count_nonzero(alpha) > 2 * opaque:
-        raise too_many_channels(samples.shape[1])
+    return not (is_hidden or np.count_nonzero(alpha) > 2 * opaque)
 
 
-def too_many_channels(count: int) -> InputError:
-    return InputError(f"it has {count} channels; export one grey or RGB image")
+def is_full_scale(value: int) -> bool:
+    return value >= 255 and not value & (value + 1)
+
+
+def within_depth(samples: NDArray[Any], bits: int) -> NDArray[Any]:
+    if bits >= 8 * samples.itemsize or int(samples.max()) < 2**bits:
+        return samples
+    if (peak := _peak_below_white(samples)) >= 2**bits:
+        raise InputError(f"it has the value {peak}, more than {bits} bits hold. {_ASK}")
+    return samples.clip(max=2**bits - 1)
 
 
 def to_8_bits(samples: NDArray[Any], bits: int) -> Pixels:
     if bits == 8 and samples.dtype == np.uint8:
         return samples
-    if int(samples.max()) >= 2**bits:
-        if (peak := _peak_below_white(samples)) >= 2**bits:
-            raise InputError(f"it has the value {peak}, more than {bits} bits hold. {_ASK}")
-        samples = samples.clip(max=2**bits - 1)
-    return np.rint(samples * np.float32(255 / (2**bits - 1))).astype(np.uint8)  # type: ignore[no-any-return]
+    return np.rint(within_depth(samples, bits) * np.float32(255 / (2**bits - 1))).astype(np.uint8)  # type: ignore[no-any-return]
 
 
 def to_opacity(alpha: NDArray[Any], bits: int, stored: int) -> Pixels:

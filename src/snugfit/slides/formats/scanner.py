@@ -7,10 +7,12 @@ import openslide
 from PIL import ImageColor
 
 from snugfit.slides.formats import tiff
+from snugfit.slides.formats.fluorescence import check_no_choice
 from snugfit.slides.formats.levels import unpadded
 from snugfit.slides.formats.pyramid import (
     CELL,
     COARSEST,
+    Choice,
     Colour,
     Header,
     Level,
@@ -35,8 +37,9 @@ class Scan:
         check_size(self._slide.dimensions)
         self._slide.set_cache(openslide.OpenSlideCache(_CACHE))
 
-    def describe(self, scene: int | None, bits: int | None) -> Header:
+    def describe(self, scene: int | None, bits: int | None, choice: Choice) -> Header:
         check_only_scene(scene)  # OpenSlide puts all scenes on one canvas
+        check_no_choice(choice)
         properties = self._slide.properties
         colour = properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
         background: Colour = ImageColor.getrgb(f"#{colour}")[:3]

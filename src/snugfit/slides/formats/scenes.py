@@ -1,6 +1,7 @@
 """Sorts the images of a TIFF into scenes, their pyramid levels, and labels and overviews."""
 
 import re
+from collections.abc import Callable
 from itertools import product
 from math import isclose, prod
 
@@ -30,7 +31,8 @@ def pyramid_of(images: list[TiffImage], scene: int | None) -> dict[int, Size]:
     for image in sorted(scans, key=lambda image: -prod(image.size)):
         if not scenes or _is_another_scene(image, scenes):
             scenes.append(image)
-    base = _chosen(sorted(scenes, key=images.index), scene)
+    scenes.sort(key=images.index)
+    base = scenes[chosen_scene(len(scenes), lambda at: scenes[at].size, scene)]
     levels = [
         image
         for image in scans
@@ -49,25 +51,30 @@ def check_only_scene(scene: int | None) -> None:
         raise InputError(f"it is read as one scene, so it has no scene {scene}")
 
 
-def _chosen(scenes: list[TiffImage], scene: int | None) -> TiffImage:
-    if len(scenes) == 1:
+def chosen_scene(count: int, size_of: Callable[[int], Size], scene: int | None) -> int:
+    """Returns the index of a scene, among `count`."""
+    if count == 1:
         check_only_scene(scene)
-    if len(scenes) == 1 or scene == LARGEST:
-        return max(scenes, key=lambda image: prod(image.size))
-    if scene is None or scene > len(scenes):
-        sizes = (f"{n}: {it.size[0]} x {it.size[1]}" for n, it in enumerate(scenes[:10], 1))
+    if count == 1 or scene == LARGEST:
+        return max(range(count), key=lambda at: prod(size_of(at)))
+    if scene is None or scene > count:
+        sizes = ("{}: {} x {}".format(at + 1, *size_of(at)) for at in range(min(count, 10)))
         raise InputError(
-            f"it has {len(scenes)} scenes ({', '.join(sizes)}). Choose one with --scene (in "
+            f"it has {count} scenes ({', '.join(sizes)}). Choose one with --scene (in "
             "Python, scene=), or give each a row of the sheet, with a column `scene`."
         )
-    return scenes[scene - 1]
+    return scene - 1
+
+
+def is_named_as_associated(name: str) -> bool:
+    return bool(_ASSOCIATED.search(name))
 
 
 def _is_associated(image: TiffImage) -> bool:
     """Returns whether it is named as a label, a macro photograph or the like."""
     description = image.key.description
     is_caption = len(description) < 200 and not description.startswith(("{", "<"))
-    return bool(_ASSOCIATED.search(f"{image.name} {description * is_caption}"))
+    return is_named_as_associated(f"{image.name} {description * is_caption}")
 
 
 def _is_marked_as_level(image: TiffImage) -> bool:

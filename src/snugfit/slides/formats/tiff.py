@@ -1,18 +1,22 @@
 """OME-TIFF and plain TIFF, through tifffile."""
 
+import warnings
 import weakref
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tifffile
+from numpy.typing import NDArray
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from snugfit.errors import InputError
-from snugfit.slides.formats import samples
+from snugfit.slides.formats import fluorescence, samples
 from snugfit.slides.formats.pyramid import (
     BLACK,
-    WHITE,
+    Choice,
     Header,
     Level,
     Pixels,
@@ -24,6 +28,7 @@ from snugfit.slides.formats.scenes import pyramid_of
 from snugfit.slides.formats.tiff_image import TiffImage, check_extents, images_in
 
 _GREY = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE
+_UNNAMED_AXES = "other", "sequence"  # of planes that may be channels, slices or times
 _ALPHAS = {EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA}
 
 
@@ -60,36 +65,49 @@ class Tiff:
         check_first_page(file)
         self._images = images_in(file)
 
-    def describe(self, scene: int | None, bits: int | None) -> Header:
+    def describe(self, scene: int | None, bits: int | None, choice: Choice) -> Header:
         sizes = pyramid_of(self._images, scene)
         base, *_ = images = [self._images[index] for index in sizes]
-        _check_kind(base)
+        _check_kind(base, choice)
         for image in images:
             image.check()
         levels = tuple(Level(size, self._images[index].cell) for index, size in sizes.items())
         kind, stored = "ome-tiff" if base.ome else "tiff", base.key.bitspersample
         header = Header(self._path, kind, levels, base.scale, sources=(*sizes,), bits=stored)
-        is_plain = stored <= 8 and base.channels in (1, 3) and not base.is_sparse
-        if is_plain or base.key.photometric == PHOTOMETRIC.PALETTE:
+        if base.key.photometric == PHOTOMETRIC.PALETTE:
             return header
-        values = samples.sampled(levels[0], base.read)
-        colours = values[:, : _colours(base)]
-        if stored > 8:
-            stated = _stated_bits(base)
+        sample = cache(partial(samples.sampled, levels[0], base.read, base.channels))
+        if choice or _has_separate_channels(base, sample):
+            names = fluorescence.checked_names(base.listed_channels, base.channels)
+            depth = bits, _stated_bits(base)
+            header = fluorescence.described(header, base.key.dtype, names, choice, *depth, sample)
+        elif not _is_unsigned(base):
+            raise InputError(f"its colours are {base.key.dtype}; export 8 or 16 unsigned bits")
+        elif stored > 8:
+            colours, stated = sample()[:, : _colours(base)], _stated_bits(base)
             bits = None if stated else bits and min(bits, stored)
-            header = header._replace(
-                bits=bits or samples.depth_of(self._path, colours, stored, stated)
+            depth_of = partial(samples.depth_of, self._path, colours, stored, stated)
+            header = header._replace(bits=bits or depth_of())
+        if header.channels and not (choice or base.ome) and base.key.samplesperpixel > 1:
+            warnings.warn(
+                f"{self._path} does not say what its {base.channels} channels are, and they are "
+                f"read as fluorescence. Confirm that with `all` for {fluorescence.OPTION}.",
+                stacklevel=1,
             )
-        if has_alpha(base):
-            samples.check_opacity(values, header.bits)
-        elif base.channels == 4 and (np.ptp(values[:, 3]) or 0 < values[0, 3] < 2**stored - 1):
-            raise samples.too_many_channels(4)  # it is not the filler of RGBX
-        is_dark = colours.any() and samples.is_dark(colours, header.bits)
-        is_dark_field = is_dark and base.key.photometric != PHOTOMETRIC.MINISWHITE
-        return header._replace(background=BLACK if base.is_sparse and is_dark_field else WHITE)
+        if (
+            base.is_sparse
+            and base.key.photometric != PHOTOMETRIC.MINISWHITE
+            and not header.channels
+        ):
+            colours = sample()[:, : _colours(base)]
+            if colours.any() and samples.is_dark(colours, header.bits):
+                return header._replace(background=BLACK)
+        return header
 
     def decode(self, header: Header, level: int, cell: Rect) -> Pixels:
         image = self._images[header.sources[level]]
+        if header.channels:
+            return fluorescence.as_pixels(image.read(cell, 0, header.channels), header)
         key = image.key
         is_inverted = key.photometric == PHOTOMETRIC.MINISWHITE
         blank = 0 if is_inverted or header.background == BLACK else 2**header.bits - 1
@@ -115,23 +133,41 @@ def _colours(image: TiffImage) -> int:
 def _stated_bits(image: TiffImage) -> int | None:
     """Returns the depth that the file states, if that is less than it stores."""
     largest = int(np.max(image.key.tags.valueof("MaxSampleValue", 0)))
-    is_full_scale = largest >= 255 and not largest & (largest + 1)  # or else it is a statistic
+    is_full_scale = samples.is_full_scale(largest)  # or else it is a statistic
     stated = int(image.ome.get("SignificantBits", 0)), largest.bit_length() * is_full_scale
     return next((bits for bits in stated if 0 < bits < image.key.bitspersample), None)
 
 
-def _check_kind(image: TiffImage) -> None:
+def _is_unsigned(image: TiffImage) -> bool:
+    return bool(image.key.dtype.kind in "ub" and image.key.bitspersample <= 16)
+
+
+def _has_separate_channels(image: TiffImage, sample: Callable[[], NDArray[Any]]) -> bool:
+    """Returns whether it is anything but one RGB or inverted picture, with or without opacity."""
+    key = image.key
+    if has_alpha(image):
+        return not (_is_unsigned(image) and samples.is_opacity(sample()))
+    if key.photometric == PHOTOMETRIC.RGB and image.channels == key.samplesperpixel == 4:
+        fourth = sample()[:, 3]  # the filler of RGBX is black or white
+        return bool(np.ptp(fourth) or 0 < fourth[0] < 2**key.bitspersample - 1)
+    return key.photometric == PHOTOMETRIC.MINISBLACK or image.channels not in (1, 3)
+
+
+def _check_kind(image: TiffImage, choice: Choice) -> None:
     key = image.key
     for axis, size in image.axes.items():
-        if axis in ("channel", "sample") and size > 4:
-            raise samples.too_many_channels(size)
-        if not (size == 1 or axis in ("channel", "sample", "height", "width")):
-            raise InputError(f"it has {size} planes along {axis!r}; export one grey or RGB one")
-    is_rgbx = image.channels == key.samplesperpixel == 4 and key.photometric == PHOTOMETRIC.RGB
-    if not (image.channels in (1, 3) or has_alpha(image) or is_rgbx):
-        raise samples.too_many_channels(image.channels)
+        is_unnamed = axis in _UNNAMED_AXES
+        if size == 1 or axis in ("channel", "sample", "height", "width") or (choice and is_unnamed):
+            continue
+        hint = f", or if they are channels, give `all` for {fluorescence.OPTION}" * is_unnamed
+        raise InputError(f"it has {size} planes along {axis!r}; export one{hint}")
     is_decoded_to_rgb = key.photometric == PHOTOMETRIC.YCBCR and key.compression in (6, 7)
     if not (key.photometric in (*_GREY, PHOTOMETRIC.RGB) or is_decoded_to_rgb):
         raise InputError(f"its colours are {PHOTOMETRIC(key.photometric).name}; export RGB")
-    if key.dtype is None or key.dtype.kind not in "ub" or key.bitspersample > 16:
-        raise InputError(f"its pixels are {key.dtype}; export 8 or 16 unsigned bits")
+    if key.dtype is None:
+        raise InputError(f"its pixels have {key.bitspersample} bits of a type that is not known")
+    if key.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.MINISWHITE):
+        fluorescence.check_no_choice(choice)
+        if image.channels not in (1, 3) and not has_alpha(image):
+            name = PHOTOMETRIC(key.photometric).name
+            raise InputError(f"its {image.channels} channels are {name}; export MINISBLACK")

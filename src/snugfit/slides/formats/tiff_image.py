@@ -1,5 +1,6 @@
 """One image of a TIFF file, with its samples as they are stored."""
 
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 from typing import Any
@@ -29,16 +30,27 @@ _PRINT_DPI = 72, 96, 150, 300  # converters copy these into OME's scale
 
 def images_in(file: tifffile.TiffFile) -> list["TiffImage"]:
     """Lists every level of every series."""
-    described = []
-    if file.is_ome:
-        found = tifffile.xml2dict(file.ome_metadata or "")["OME"].get("Image", {})
-        described = found if isinstance(found, list) else [found]
+    described = ome_pixels(file.ome_metadata or "") if file.is_ome else []
     images = []
     for number, series in enumerate(file.series):
-        ome = described[number].get("Pixels", {}) if number < len(described) else {}
+        ome = described[number] if number < len(described) else {}
         images += [TiffImage(file, level, number, ome) for level in series.levels]
     file.filehandle.set_lock(True)
     return images
+
+
+def ome_pixels(xml: str) -> list[dict[str, Any]]:
+    """Returns the `Pixels` element of each image in OME-XML."""
+    images = _as_list(tifffile.xml2dict(xml)["OME"].get("Image", {}))
+    return [image.get("Pixels", {}) for image in images]
+
+
+def is_print_size(microns: float) -> bool:
+    return round(_UNITS[RESUNIT.INCH] / microns, 1) in _PRINT_DPI
+
+
+def _as_list(elements: Any) -> list[Any]:
+    return elements if isinstance(elements, list) else [elements]
 
 
 def check_extents(pages: list[Any], length: int) -> None:
@@ -85,12 +97,22 @@ class TiffImage:
             float(self.ome.get(name, 0)) * _MICRONS.get(self.ome.get(f"{name}Unit", "µm"), 0)
             for name in ("PhysicalSizeX", "PhysicalSizeY")
         )
-        if across > 0 and round(_UNITS[RESUNIT.INCH] / across, 1) not in _PRINT_DPI:
+        if across > 0 and not is_print_size(across):
             return across, down or across
         resolution: tuple[float, float] = self.key.resolution
         if unit := _MICRONS.get((self._file.imagej_metadata or {}).get("unit", "")):
             return (unit / resolution[0], unit / resolution[1]) if all(resolution) else None
         return scale_of_resolution(*resolution, _UNITS.get(self.key.resolutionunit, 0))
+
+    @property
+    def listed_channels(self) -> list[Any]:
+        """The names in the file's list of channels, if it has one."""
+        if self.ome:
+            listed = [channel or {} for channel in _as_list(self.ome.get("Channel", []))]
+            is_for_pages = len(listed) == len(self.pages) != self.channels
+            return [] if is_for_pages else [channel.get("Name") for channel in listed]
+        labels = _as_list((self._file.imagej_metadata or {}).get("Labels", []))
+        return labels if "channel" in self.axes and len(labels) == self.channels else []
 
     def check(self) -> None:
         """Raises unless all of it can be read."""
@@ -100,10 +122,15 @@ class TiffImage:
         check_piece(self.piece)
         check_extents(self.pages, self._file.filehandle.size)
 
-    def read(self, rect: Rect, blank: int = 0) -> NDArray[Any]:
-        """Returns height x width x channels, with `blank` for tiles that were left out."""
-        planes = [plane for page in self.pages for plane in self._planes(page, rect, blank)]
-        return np.concatenate(planes, axis=2)
+    def read(self, rect: Rect, blank: int = 0, channels: Sequence[int] = ()) -> NDArray[Any]:
+        """Returns height x width x channels, with `blank` for tiles that were left out. Only the
+        pages that hold `channels` are decoded; by default, all."""
+        each = self.key.samplesperpixel
+        numbers = sorted({channel // each for channel in channels or range(self.channels)})
+        pages = (self._planes(self.pages[number], rect, blank) for number in numbers)
+        values = np.concatenate([plane for planes in pages for plane in planes], axis=2)
+        order = [numbers.index(channel // each) * each + channel % each for channel in channels]
+        return values if order in ([], [*range(values.shape[2])]) else values[..., order]
 
     @property
     def _is_raw(self) -> bool:
