@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import Array, EstimateLike
+from numpy.typing import ArrayLike
 
 from snugfit.slides.metrics import weighted
 from snugfit.slides.metrics.bootstrap import Bootstrap, Metric
