@@ -10,9 +10,10 @@ from tflite_micro.python.tflite_micro import runtime
 
 from snugfit.embedded.c.files import c_files
 from snugfit.embedded.c.header import header
+from snugfit.embedded.c.interface import Interface
 from snugfit.embedded.c.library import definitions_for
 from snugfit.embedded.c.source import Source
-from snugfit.embedded.c.text import definition
+from snugfit.embedded.c.text import block, definition
 from snugfit.embedded.kernel import WHOLE, Kernel, Read
 from snugfit.embedded.lowering import Task, lower
 from snugfit.embedded.network import Layer
@@ -129,18 +130,23 @@ def _forced(work, start, group, way):
         start = stage.stop
 
 
-_DRIVER = """
-static void drive_{name}(void) {{
-  void *arena = malloc({upper}_ARENA_BYTES);
-  memset(arena, 0x5a, {upper}_ARENA_BYTES);
-  {reset}
-  for (int run = 0; run < {runs}; ++run) {{
-    {reads}
-    {name}_run(arena);
-    {writes}
-  }}
-  free(arena);
-}}
+# Each part of the arena, each buffer and each pushed row has an allocation of just its size.
+_HELPERS = """
+static inline void *taken(size_t nbytes) {
+  void *buffer = malloc(nbytes);
+  if (!fread(buffer, nbytes, 1, stdin)) abort();
+  return buffer;
+}
+
+static inline void *filled(size_t nbytes) { return memset(malloc(nbytes), 0x5a, nbytes); }
+
+typedef struct { char *whole; size_t row_bytes; int32_t next; } collected;
+
+static inline void collect(void *context, int output, int32_t y, const void *row) {
+  collected *it = (collected *)context + output;
+  if (y != it->next++) abort();
+  memcpy(it->whole + y * it->row_bytes, row, it->row_bytes);
+}
 """
 
 
@@ -158,7 +164,7 @@ def run_all(programs, inputs, folder, flags=("-O0",)):
     )
     library = [*definitions_for("\n".join([*own, *parts])), *own]
     main = " ".join(f"drive_net{number}();" for number in range(len(programs)))
-    text = ["#include <stdio.h>", "#include <stdlib.h>", *library, *parts]
+    text = ["#include <stdio.h>", "#include <stdlib.h>", *library, _HELPERS, *parts]
     (folder / "all.c").write_text("\n".join([*text, f"int main(void) {{ {main} return 0; }}\n"]))
     run(folder, program("gcc"), *STRICT, *SANITIZED, *flags, "all.c", "-lm", "-o", "all")
     given = b"".join(array.tobytes() for arrays in inputs for array in arrays)
@@ -173,17 +179,50 @@ def run_all(programs, inputs, folder, flags=("-O0",)):
 
 
 def _driver(name, it, runs):
-    reads = (
-        f"if (!fread({name}_input(arena, {at}), {tensor.nbytes}, 1, stdin)) abort();"
-        for at, tensor in enumerate(it.network.inputs)
-    )
-    writes = (
-        f"fwrite({name}_output(arena, {at}), {tensor.nbytes}, 1, stdout);"
-        for at, tensor in enumerate(it.network.outputs)
-    )
-    reset = f"{name}_reset(arena);" if it.routine.states else ""
-    lines = {"reads": "\n    ".join(reads), "writes": "\n    ".join(writes)}
-    return _DRIVER.format(name=name, upper=name.upper(), reset=reset, runs=runs, **lines)
+    routine = it.routine
+    parts = [f"filled({n})" if n else "NULL" for n in routine.regions]
+    start = f"void *arena = filled({name.upper()}_ARENA_BYTES);"
+    if parts:
+        start = f"{name}_regions arena = {{{{{', '.join(parts)}}}}};"
+    lines = [
+        start,
+        f"{name}_reset(arena);" * bool(routine.states),
+        *block(f"for (int run = 0; run < {runs}; ++run)", _one_run(name, routine)),
+        *([f"free(arena.region[{at}]);" for at in range(len(parts))] or ["free(arena);"]),
+    ]
+    return "\n".join(block(f"static void drive_{name}(void)", lines))
+
+
+def _one_run(name, routine):
+    inputs, outputs = [*enumerate(routine.inputs)], [*enumerate(routine.outputs)]
+    for at, (tensor, offset, _) in inputs:
+        yield f"void *input{at} = taken({tensor.nbytes});"
+        if offset is not None:
+            yield f"memcpy({name}_input(arena, {at}), input{at}, {tensor.nbytes});"
+    yield from (f"void *output{at} = filled({port.tensor.nbytes});" for at, port in outputs)
+    places = (f"{{output{at}, {it.rows and it.row_bytes}, 0}}" for at, it in outputs)
+    yield f"collected context[] = {{{', '.join(places)}}};"
+    yield "(void)context;"
+    pushed = [(at, port) for at, port in inputs if port.rows]
+    values = {"receive": "collect"} | {f"input{at}": f"row{at}" for at, _ in pushed}
+    names = Interface(name, routine).arguments
+    arguments = ", ".join(["arena", *(values.get(it, it) for it in names)])
+    if pushed:
+        rows, push = pushed[0][1].rows, []
+        for at, port in pushed:
+            n = port.row_bytes
+            push.append(f"void *row{at} = memcpy(malloc({n}), (char *)input{at} + y * {n}, {n});")
+        push.append(f"if ({name}_push_row({arguments}) != (y == {rows - 1})) abort();")
+        push += [f"free(row{at});" for at, _ in pushed]
+        yield f"{name}_begin(arena);"
+        yield from block(f"for (int32_t y = 0; y < {rows}; ++y)", push)
+    else:
+        yield f"{name}_run({arguments});"
+    for at, (tensor, offset, _) in outputs:
+        place = f"output{at}" if offset is None else f"{name}_output(arena, {at})"
+        yield f"fwrite({place}, {tensor.nbytes}, 1, stdout);"
+    yield from (f"free(input{at});" for at, _ in inputs)
+    yield from (f"free(output{at});" for at, _ in outputs)
 
 
 def write_c(compiled_program, folder, name="net"):

@@ -236,7 +236,7 @@ def test_a_budget_that_is_too_small_gives_one_that_works_and_leaves_the_old_file
 
 def with_strangers():
     x = tensor((1, 4, 3), name="x")
-    ops = "TANH", "SQRT", "MyOp\x1b", "SQRT", "LOGISTIC"
+    ops = "TANH", "UNIQUE", "MyOp\x1b", "UNIQUE", "LOGISTIC"
     tensors = [x, *(like(x, x.shape, f"after{at}") for at in range(5))]
     tensors[-1] = like(x, (5,), "misshapen")
     return network([Layer(op, (tensors[at],), (tensors[at + 1],)) for at, op in enumerate(ops)])
@@ -244,7 +244,7 @@ def with_strangers():
 
 def test_all_unsupported_ops_are_listed_at_once_unless_they_are_pruned(snugfit):
     printed = snugfit(with_strangers(), fails=True)
-    assert "SQRT: snugfit has no kernel for it (2 layers, first at 'after1')" in printed
+    assert "UNIQUE: snugfit has no kernel for it (2 layers, first at 'after1')" in printed
     assert "MyOp\\x1b: " in printed
     assert "LOGISTIC: its output has the shape (5,)" in printed
     snugfit(with_strangers(), "--outputs", "after0")

@@ -6,11 +6,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from snugfit.cli import emitting, packing, predicting, slides
 from snugfit.cli.shapes import shielded
 from snugfit.errors import BudgetError, InputError, RankError, SourceError, UnsupportedError
+from snugfit.version import version
 
 _EXPECTED = (
     *(InputError, BudgetError, SourceError, UnsupportedError, RankError),
@@ -20,7 +20,7 @@ _EXPECTED = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("snugfit", description="Train within a hard memory budget.")
-    parser.add_argument("--version", action="version", version=f"snugfit {version('snugfit')}")
+    parser.add_argument("--version", action="version", version=f"snugfit {version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     predicting.add_commands(commands)
     emitting.add_commands(commands)

@@ -5,6 +5,10 @@ from typing import Any
 
 from snugfit.cli.values import add_command, path, size
 
+_STREAMS = {
+    "--stream-input": "the caller pushes the input row by row, so that it is never whole in RAM",
+    "--stream-output": "outputs leave row by row, through a function of the caller's",
+}
 _SWITCHES = {
     "--caller-buffers": "NAME_run takes the inputs and outputs, which are then not in the arena",
     "--separate-weights": "put the weights in NAME_weights.c",
@@ -27,12 +31,38 @@ def add_commands(parent: Any) -> None:
     tensors = "tensors to return in place of the model's own, by name or by number"
     add("--outputs", metavar="TENSOR", action="extend", nargs="+", help=tensors)
     add("--config", metavar="FILE.toml", type=path, help="passes, plugins and these options")
+    add = add_memory_options(parser).add_argument
+    add("--arena-section", metavar="SECTION", help="define an arena in this section of the linker")
+    add("--weights-section", metavar="SECTION", help="put the weights in this section")
     add = parser.add_argument_group("files").add_argument
+    kinds = ["cmake", "zephyr", "arduino"]
+    add("--package", type=str.lower, choices=kinds, help="add what that build system needs")
     for option, text in _SWITCHES.items():
         add(option, action=argparse.BooleanOptionalAction, help=text)
     given = "an IDX or .npy file for each input (default: random ones)"
     add("--test-inputs", metavar="FILE", type=path, nargs="+", help=given)
     add("--graphs", metavar="DIR", type=path, help="save and draw the graph after each pass")
+
+
+def add_memory_options(parser: argparse.ArgumentParser, title: str = "memory") -> Any:
+    """Adds the options that `plan` shares, and returns their group."""
+    group = parser.add_argument_group(title)
+    for option, text in _STREAMS.items():
+        group.add_argument(option, action=argparse.BooleanOptionalAction, help=text)
+    group.add_argument(
+        "--region",
+        dest="regions",
+        metavar="SIZE[:SECTION]",
+        action="append",
+        type=_region,
+        help="a region of RAM for a part of the arena, such as 64KiB:.dtcm; one for each",
+    )
+    return group
+
+
+def _region(text: str) -> str:
+    size(text.partition(":")[0])
+    return text
 
 
 def _budget(text: str) -> int | str:

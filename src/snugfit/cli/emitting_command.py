@@ -9,7 +9,7 @@ from snugfit.embedded.emitting import Build, build, warn_of_leftovers
 from snugfit.embedded.lowering import sketch
 from snugfit.embedded.program import Compiler, Program
 from snugfit.embedded.replacing import check_replaceable
-from snugfit.embedded.settings import EmitSettings, read_config
+from snugfit.embedded.settings import EmitSettings, read_config, region_of
 from snugfit.errors import InputError
 from snugfit.files import write_together
 from snugfit.terminal import printable
@@ -20,6 +20,7 @@ def emit(options: Namespace) -> None:
         if folder and folder.exists() and not folder.is_dir():
             raise InputError(f"{option} {folder} is a file; name a folder")
     given = {it.name: getattr(options, it.name, None) for it in fields(EmitSettings)}
+    given["regions"] = options.regions and tuple(map(region_of, options.regions))
     configured = read_config(options.config) if options.config else {}
     settings = EmitSettings(
         **configured | {k: value for k, value in given.items() if value is not None}
@@ -53,6 +54,12 @@ def _graphs(built: Build, name: str, settings: EmitSettings) -> Iterator[tuple[s
 def _summary(program: Program, files: list[Path]) -> Iterator[str]:
     whole = f"layer by layer, it would take {program.plan.plain_peak:,}"
     yield f"RAM   {program.arena_bytes:>10,} bytes of arena; {whole}"
+    for at, nbytes in enumerate(program.routine.regions):
+        yield f"      {nbytes:>10,} of them in region {at}"
+    for side, ports in ("input", program.routine.inputs), ("output", program.routine.outputs):
+        for at, port in enumerate(ports):
+            if port.rows:
+                yield f"      {side} {at} streams: {port.rows:,} rows of {port.row_bytes:,} bytes"
     yield f"flash {program.weight_bytes:>10,} bytes of weights and tables, besides the code"
     if program.plan.ops_recomputed:
         plain, flops = (

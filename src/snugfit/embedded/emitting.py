@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugfit.embedded.c.files import c_files
-from snugfit.embedded.c.mains import self_test_main
+from snugfit.embedded.c.mains import self_test_source
+from snugfit.embedded.c.packages import packaged
 from snugfit.embedded.c.text import check_name
 from snugfit.embedded.idx import to_idx
 from snugfit.embedded.network import Network
 from snugfit.embedded.pipeline import DEFAULT_PASSES, after_each, with_outputs
-from snugfit.embedded.program import Program, compile_network
+from snugfit.embedded.program import Compiler, Program
 from snugfit.embedded.replacing import check_replaceable
-from snugfit.embedded.settings import EmitSettings, FilePath, budget_of
+from snugfit.embedded.settings import EmitSettings, FilePath, budget_of, region_of
 from snugfit.embedded.tflite import read
 from snugfit.embedded.vectors import vectors_for
 from snugfit.errors import InputError
@@ -36,6 +37,12 @@ def emit(
     outputs: Sequence[str | int] = (),
     passes: Sequence[str] = DEFAULT_PASSES,
     caller_buffers: bool = False,
+    stream_input: bool = False,
+    stream_output: bool = False,
+    regions: Sequence[int | str] = (),
+    arena_section: str | None = None,
+    weights_section: str | None = None,
+    package: str | None = None,
     separate_weights: bool = False,
     self_test: bool = False,
     idx_weights: bool = False,
@@ -47,7 +54,8 @@ def emit(
     With no `budget`, the arena is the least that computes nothing twice. With one, the code is the
     fastest that fits. docs/microcontrollers.md describes the other options.
     """
-    for option, value in {"outputs": outputs, "passes": passes, "test_inputs": test_inputs}.items():
+    lists = {"outputs": outputs, "passes": passes, "regions": regions, "test_inputs": test_inputs}
+    for option, value in lists.items():
         if isinstance(value, str) or not isinstance(value, Sequence):
             raise TypeError(f"{option} takes a list, as in [{value!r}]")
     settings = EmitSettings(
@@ -55,6 +63,12 @@ def emit(
         outputs=outputs,
         passes=passes,
         caller_buffers=caller_buffers,
+        stream_input=stream_input,
+        stream_output=stream_output,
+        regions=tuple(map(region_of, regions)),
+        arena_section=arena_section,
+        weights_section=weights_section,
+        package=package,
         separate_weights=separate_weights,
         self_test=self_test,
         idx_weights=idx_weights,
@@ -82,23 +96,34 @@ def build(model: Path, name: str, settings: EmitSettings) -> Build:
     network = with_outputs(read(model), settings.outputs)
     history = [("read", network), *after_each(network, settings.passes)]
     _, network = history[-1]
-    program = compile_network(network, settings.budget, caller_buffers=settings.caller_buffers)
-    texts = c_files(name, program, settings.separate_weights)
+    program = Compiler.of(network, settings).compile(settings.limit)
+    sections = settings.weights_section, settings.arena_sections
+    texts = c_files(name, program, settings.separate_weights, *sections)
     data = dict(_weights(network)) if settings.idx_weights else {}
     if settings.self_test or settings.idx_vectors:
         vectors = vectors_for(network, list(map(Path, settings.test_inputs)))
         if settings.self_test:
-            texts[f"{name}_test.c"] = self_test_main(name, program, *vectors)
+            texts[f"{name}_test.c"] = self_test_source(
+                name,
+                program,
+                *vectors,
+                has_arena=bool(settings.arena_sections),
+                has_main=settings.package != "arduino",  # a sketch has its core's
+            )
         for side, arrays in zip(("input", "output"), vectors, strict=True):
             if settings.idx_vectors:
                 data |= {f"{side}{at}": to_idx(array) for at, array in enumerate(arrays)}
+    if settings.package:
+        texts = packaged(settings.package, name, texts)
     files = {file: text.encode() for file, text in texts.items()}
     files |= {f"{name}_idx/{stem}.idx": content for stem, content in data.items()}
     return Build(history, program, files)
 
 
 def warn_of_leftovers(folder: Path, name: str, built: Build) -> None:
-    patterns = f"{name}_weights.[ch]", f"{name}_test.c", f"{name}_idx/*.idx"
+    sources = f"{name}_weights.[ch]", f"{name}_arena.c", f"{name}_test.c"
+    places = "", "src/", "examples/self_test/"  # the last two are Arduino's
+    patterns = *(place + it for place in places for it in sources), f"{name}_idx/*.idx"
     found = (it.relative_to(folder).as_posix() for glob in patterns for it in folder.glob(glob))
     if old := sorted(set(found) - set(built.files)):
         listed = ", ".join(old[:3]) + f" and {len(old) - 3} more" * (len(old) > 3)

@@ -7,7 +7,7 @@ access rule lets it read, and leaves those of its results.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import count, product
+from itertools import accumulate, count, product
 from typing import NamedTuple
 
 import numpy as np
@@ -31,17 +31,39 @@ class _LabelledBytes(NamedTuple):
 
 def prove(routine: Routine) -> None:
     """Raises `PlanError` unless every read finds its value, and every output ends up whole."""
-    machine = _Interpreter(routine.arena_bytes)
-    for port in (*routine.inputs, *routine.states):
+    _check_regions(routine)
+    streamed = [port for port in (*routine.inputs, *routine.outputs) if port.rows]
+    machine = _Interpreter(routine.arena_bytes, [port.tensor for port in streamed])
+    states = *routine.states, *filter(None, [routine.turn])
+    for port in (*routine.inputs, *states):
         machine.arena.put(machine.whole(port))
     for step in routine.steps:
         if isinstance(step, Move):
             machine.arena.move(step)
         else:
             machine.run(step)
-    for port in (*routine.outputs, *routine.states):
+    for port in (*routine.outputs, *states):
         if not machine.arena.has(machine.whole(port)):
             raise PlanError(f"{port.tensor.name!r} is not whole at the end")
+    for port in streamed:
+        if machine.crossed[port.tensor] != [*range(port.rows)]:
+            raise PlanError(f"the rows of {port.tensor.name!r} do not cross once each, in order")
+
+
+def _check_regions(routine: Routine) -> None:
+    """C reaches all of a buffer from the region that it starts in, so none may cross a border."""
+    ports = *routine.inputs, *routine.outputs, *routine.states, *filter(None, [routine.turn])
+    extents = [(port.offset, port.tensor.nbytes) for port in ports]
+    for move in (step for step in routine.steps if isinstance(step, Move)):
+        extents += (move.source, move.nbytes), (move.target, move.nbytes)
+    for call in routine.calls:
+        kernel = call.task.kernel
+        extents += [(it.offset, it.held * it.row_bytes) for it in (*call.reads, *call.writes)]
+        extents.append((call.scratch, kernel.scratch))
+        extents.append((call.totals, kernel.totals.nbytes if kernel.totals else 0))
+    for border, (start, nbytes) in product(accumulate(routine.regions), extents):
+        if start is not None and start < border < start + nbytes:
+            raise PlanError(f"the bytes from {start} to {start + nbytes} are not in one region")
 
 
 class _Arena:
@@ -78,14 +100,16 @@ class _Arena:
 
 
 class _Interpreter:
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, streamed: Iterable[Tensor]) -> None:
         self.arena = _Arena(nbytes)
+        # The rows that have come from the caller, or gone there.
+        self.crossed: dict[Tensor, list[int]] = {tensor: [] for tensor in streamed}
         # For tensors, for the totals of a task by its number, and for scratch.
         self.labels: dict[Tensor | int | None, int] = defaultdict(count(_APART, _APART).__next__)
 
     def whole(self, port: Port) -> list[_LabelledBytes]:
         nbytes = port.tensor.nbytes
-        return self._runs(View(*port, 1, nbytes, nbytes), WHOLE, whole(WHOLE), 0)
+        return self._runs(View(port.tensor, port.offset, 1, nbytes, nbytes), WHOLE, whole(WHOLE), 0)
 
     def run(self, loop: Loop) -> None:
         gathering = [call for call in loop.calls if call.task.gathers]
@@ -122,6 +146,12 @@ class _Interpreter:
         writes = [self._runs(view, access.domain, part, strip) for view in results]
         if not all(map(arena.has, reads)):
             return "does not find what it reads"
+        (top, bottom), _ = part
+        if bottom - top > 1 and any(view.tensor in self.crossed for view in call.reads):
+            return "reads more than the row that was pushed"
+        for view in (*call.reads, *results):
+            if view.tensor in self.crossed:
+                self.crossed[view.tensor] += range(top, bottom)
         if call.scratch is not None:
             scratch = [
                 _LabelledBytes(call.scratch, call.scratch + kernel.scratch, self.labels[None])

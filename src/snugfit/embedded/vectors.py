@@ -45,12 +45,14 @@ def vectors_for(network: Network, files: Sequence[Path]) -> Vectors:
         raise InputError(f"the model has {len(network.inputs)} inputs, so give that many files")
     if len(counts := {len(array) for array in inputs}) > 1:
         raise InputError(f"the files of test inputs differ in their numbers of runs: {counts}")
-    return Vectors(inputs, _outputs(network, inputs, min(counts, default=_RUNS)))
+    return Vectors(inputs, outputs_of(network, inputs, min(counts, default=_RUNS)))
 
 
 def _varied(tensor: Tensor, random: np.random.Generator) -> Array:
     """Returns noise around a level of its own, since full noise saturates most classifiers."""
     values = random.normal(random.uniform(-0.5, 0.5), random.uniform(0.1, 0.4), tensor.shape)
+    if tensor.dtype == "bool":
+        return np.asarray(values > 0)
     if np.dtype(tensor.dtype).kind not in "iu":
         return np.asarray(values, tensor.dtype)
     limits = np.iinfo(tensor.dtype)
@@ -82,7 +84,7 @@ def _from_npy(content: bytes) -> Array:
     return array
 
 
-def _outputs(network: Network, inputs: Sequence[Array], runs: int) -> list[Array]:
+def outputs_of(network: Network, inputs: Sequence[Array], runs: int) -> list[Array]:
     """Runs whole tensors and portable C, which is the least like what they are to check."""
     program = compile_network(replace(network, works_in_place=False, streams_rows=False))
     sources = c_files("net", program) | {"main.c": filter_main("net", program, runs)}

@@ -5,15 +5,16 @@ None is inlined, so the stack that a run takes does not grow with the model.
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from string import Template
 
 import numpy as np
 
+from snugfit.embedded.c.interface import Interface
 from snugfit.embedded.c.library import fields_of
 from snugfit.embedded.c.text import block, braced, literal, remark, wrapped
 from snugfit.embedded.kernel import Struct
-from snugfit.embedded.network import Array, Tensor
+from snugfit.embedded.network import Array
 from snugfit.embedded.schedule.routine import Call, View
 from snugfit.errors import InputError
 from snugfit.graph.access import Range
@@ -40,10 +41,8 @@ class Function:
     """A C function that runs one statement of a kernel. It takes only the arguments that it turns
     out to need."""
 
-    def __init__(
-        self, name: str, call: Call, constants: Constants, buffers: Mapping[Tensor, tuple[str, str]]
-    ) -> None:
-        self.name, self.call, self.constants, self.buffers = name, call, constants, buffers
+    def __init__(self, name: str, call: Call, constants: Constants, interface: Interface) -> None:
+        self.name, self.call, self.constants, self.interface = name, call, constants, interface
         self.arguments: dict[str, str] = {}  # their types, by name
         self.locals: dict[str, str] = {}
 
@@ -53,7 +52,7 @@ class Function:
             return self._defined(code)
         definitions, calls = [], []
         for at in range(0, len(listed), _MOST_LISTED):
-            some = Function(f"{self.name}_from{at}", self.call, self.constants, self.buffers)
+            some = Function(f"{self.name}_from{at}", self.call, self.constants, self.interface)
             definitions += [*some._defined("\n".join(listed[at : at + _MOST_LISTED])), ""]
             calls.append(some.invoked("y"))
             self.arguments |= some.arguments
@@ -89,6 +88,8 @@ class Function:
         if key in ("scratch", "totals"):
             offset = call.scratch if key == "scratch" else call.totals
             return "NULL" if offset is None else f"(void *)({self._in_arena(offset)})"
+        if key in self.interface.receiver and key not in constants:
+            return self._argument(self.interface.receiver[key], key)
         if key not in constants:
             raise InputError(f"the kernel for {call.task.layer.op} has no value for ${key}")
         if isinstance(constant := constants[key], Struct):
@@ -102,7 +103,7 @@ class Function:
         elif view.tensor.data is not None:
             base = f"({cast} *){self.constants.add(f'{self.name}_{key}', view.tensor.data)}"
         else:
-            base = f"({cast} *){self._argument(*self.buffers[view.tensor])}"
+            base = f"({cast} *){self._argument(*self.interface.buffers[view.tensor])}"
         left, _ = self._columns(f"{key}_columns", view.columns or ((0, 0),))
         fields = base, view.held, left, view.row_bytes, view.pixel_bytes
         return self._local(f"const {kind}", key, *fields)
@@ -132,7 +133,8 @@ class Function:
             yield f"/* {name} */ {text}"
 
     def _in_arena(self, offset: int) -> str:
-        return f"{self._argument('uint8_t *', 'arena')} + {offset}"
+        pointer, rest = self.interface.located(offset)
+        return f"{self._argument('uint8_t *', pointer)} + {rest}"
 
     def _argument(self, kind: str, name: str) -> str:
         self.arguments[name] = kind

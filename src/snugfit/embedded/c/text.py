@@ -58,12 +58,19 @@ def declarator(name: str, array: Array) -> str:
     return f"const {type_of(array.dtype.name)} {name}[{max(array.size, 1)}]"
 
 
-def definition(name: str, array: Array) -> str:
+def in_section(section: str | None) -> str:
+    """Returns what follows a declarator to put it in a section for the linker."""
+    return f' __attribute__((section("{section}")))' if section else ""
+
+
+def definition(name: str, array: Array, section: str | None = None) -> str:
     show = str if array.dtype.kind in "iu" else partial(literal, is_double=array.itemsize == 8)
     items = list(map(show, array.ravel().tolist())) or ["0"]
     each = (_WIDTH - 2) // (max(map(len, items)) + 2)
     lines = (", ".join(items[at : at + each]) for at in range(0, len(items), each))
-    return "{} = {{\n  {}\n}};".format(declarator(name, array), ",\n  ".join(lines))
+    return "{} = {{\n  {}\n}};".format(
+        declarator(name, array) + in_section(section), ",\n  ".join(lines)
+    )
 
 
 def indented(lines: Iterable[str]) -> list[str]:

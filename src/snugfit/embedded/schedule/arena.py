@@ -24,6 +24,7 @@ Offsets = dict[int, int]
 class Arena(NamedTuple):
     nbytes: int
     offsets: tuple[int, ...]  # for each buffer; 0 for one that is elsewhere
+    regions: tuple[int, ...] = ()  # if it is split, the bytes of each; offsets run through them
 
 
 class _Chain(NamedTuple):
@@ -52,20 +53,23 @@ class _Chain(NamedTuple):
 
 def arrange(outline: Outline, capacity: int) -> Arena:
     """Places the buffers within `capacity` if it finds a way, and else in as little as it can."""
-    blocks = _blocks(outline.graph)
-    handovers = [scene.handover for scene in outline.scenes if scene.handover]
+    blocks = blocks_of(outline.graph)
+    offsets = offsets_for(blocks, outline.handovers, capacity)
+    numbers = range(len(outline.graph.buffers))
+    return Arena(height_of(blocks, offsets), tuple(offsets.get(buffer, 0) for buffer in numbers))
+
+
+def offsets_for(blocks: Blocks, handovers: Sequence[Handover], capacity: int) -> Offsets:
     free = [it for it in handovers if not _waste(blocks, it)]
     tried = []
     for ties in dict.fromkeys([_affordable(blocks, handovers, capacity), tuple(free), ()]):
         tried.append(offsets := _placed(blocks, ties, capacity))
-        if _height(blocks, offsets) <= capacity:
+        if height_of(blocks, offsets) <= capacity:
             break
-    offsets = _settled(blocks, min(tried, key=lambda it: _height(blocks, it)), handovers)
-    numbers = range(len(outline.graph.buffers))
-    return Arena(_height(blocks, offsets), tuple(offsets.get(buffer, 0) for buffer in numbers))
+    return _settled(blocks, min(tried, key=lambda it: height_of(blocks, it)), handovers)
 
 
-def _blocks(graph: Graph) -> Blocks:
+def blocks_of(graph: Graph) -> Blocks:
     """Returns each buffer's size and lifetime. Op `i` runs at the time `i + 1`, after a time for
     the caller to write the inputs."""
     made = {buffer: at + 1 for at, op in enumerate(graph.ops) for buffer in op.writes}
@@ -122,7 +126,7 @@ def _placed(blocks: Blocks, ties: Iterable[Handover], capacity: int) -> Offsets:
     groups = _groups(blocks, ties)
     lows = [min(group.values()) for group in groups]
     around = [
-        Block(blocks[min(it)].lower, blocks[max(it)].upper, _height(blocks, it) - low)
+        Block(blocks[min(it)].lower, blocks[max(it)].upper, height_of(blocks, it) - low)
         for it, low in zip(groups, lows, strict=True)
     ]
     bases = place(around, capacity, effort=EFFORT).offsets
@@ -133,7 +137,7 @@ def _placed(blocks: Blocks, ties: Iterable[Handover], capacity: int) -> Offsets:
     }
 
 
-def _height(blocks: Blocks, offsets: Offsets) -> int:
+def height_of(blocks: Blocks, offsets: Offsets) -> int:
     return max((offset + blocks[buffer].size for buffer, offset in offsets.items()), default=0)
 
 
@@ -144,7 +148,7 @@ def _settled(blocks: Blocks, offsets: Offsets, handovers: Sequence[Handover]) ->
         source, target = (offsets[spot.buffer] + spot.offset for spot in (it.source, it.target))
         return source - target
 
-    height = _height(blocks, offsets)
+    height = height_of(blocks, offsets)
     for handover in sorted(filter(gap, handovers), key=lambda it: -it.nbytes)[:_MOST_SETTLED]:
         groups = _groups(blocks, (it for it in handovers if not gap(it)))
         for spot, shift in (handover.target, gap(handover)), (handover.source, -gap(handover)):

@@ -45,6 +45,10 @@ class Outline(NamedTuple):
     before: Mapping[Tensor, Spot]  # of inputs and state
     after: Mapping[Tensor, Spot]  # of outputs
 
+    @property
+    def handovers(self) -> list[Handover]:
+        return [scene.handover for scene in self.scenes if scene.handover]
+
 
 def outline(work: Work, stages: Sequence[Stage]) -> Outline:
     drawing = _Drawing(work)

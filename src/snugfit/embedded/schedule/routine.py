@@ -10,6 +10,7 @@ from snugfit.embedded.schedule.arena import Arena
 from snugfit.embedded.schedule.outline import Outline, Scene, Spot
 from snugfit.embedded.schedule.rhythm import Beat
 from snugfit.embedded.schedule.stage import Stage
+from snugfit.embedded.schedule.streams import TURN
 from snugfit.graph.access import Range
 
 
@@ -58,6 +59,11 @@ class Port(NamedTuple):
 
     tensor: Tensor
     offset: int | None  # None in the caller's buffer
+    rows: int = 0  # if it crosses to the caller row by row
+
+    @property
+    def row_bytes(self) -> int:
+        return self.tensor.nbytes // self.rows
 
 
 class Routine(NamedTuple):
@@ -66,6 +72,8 @@ class Routine(NamedTuple):
     outputs: tuple[Port, ...]
     states: tuple[Port, ...]
     steps: tuple[Move | Loop, ...]
+    turn: Port | None = None  # with a streamed input, the word that tells which row is next
+    regions: tuple[int, ...] = ()  # if the arena is split, the bytes of each; offsets run through
 
     @property
     def calls(self) -> list[Call]:
@@ -77,7 +85,8 @@ def routine_of(work: Work, outline: Outline, arena: Arena) -> Routine:
         return arena.offsets[spot.buffer] + spot.offset
 
     def port(tensor: Tensor, spot: Spot) -> Port:
-        return Port(tensor, address(spot) if work.room_for(tensor) else None)
+        offset = address(spot) if work.room_for(tensor) else None
+        return Port(tensor, offset, work.streamed.get(tensor, 0))
 
     def view(scene: Scene, stage: Stage, tensor: Tensor, grid: Grid) -> View:
         offset = address(scene.tensors[tensor]) if work.room_for(tensor) else None
@@ -111,10 +120,14 @@ def routine_of(work: Work, outline: Outline, arena: Arena) -> Routine:
             steps += [move] if move.source != move.target else []
         if scene.stage:
             steps.append(Loop(tuple(calls(scene, scene.stage))))
+    states = {tensor: port(tensor, outline.before[tensor]) for tensor in work.states}
+    turn = states.pop(TURN, None)
     return Routine(
         arena.nbytes,
         tuple(port(tensor, outline.before[tensor]) for tensor in work.inputs),
         tuple(port(tensor, outline.after[tensor]) for tensor in work.outputs),
-        tuple(port(tensor, outline.before[tensor]) for tensor in work.states),
+        tuple(states.values()),
         tuple(steps),
+        turn,
+        arena.regions,
     )

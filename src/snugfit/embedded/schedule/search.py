@@ -9,6 +9,7 @@ from typing import NamedTuple
 from snugfit.embedded.lowering import Task, Work, aligned
 from snugfit.embedded.schedule.rhythm import periods
 from snugfit.embedded.schedule.stage import (
+    MOST_TASKS,
     Edge,
     Stage,
     best_overlay,
@@ -17,10 +18,12 @@ from snugfit.embedded.schedule.stage import (
     strips_of,
     timings,
 )
+from snugfit.embedded.schedule.streams import crosses, first_stages, keeps_streaming
 from snugfit.planner.placement import peak_load
 
 CALL_FLOPS = 100  # an estimate of what it takes to call a kernel, in the time of its arithmetic
-_LENGTHS = range(2, 49)  # of a chain of tasks
+NO_WAY = 2**62  # more bytes than any budget
+_LENGTHS = range(2, MOST_TASKS + 1)
 _STRIPS = 2, 3, 4, 6, 8, 16, 32
 
 
@@ -43,13 +46,16 @@ def options(work: Work, in_place: bool, streams: bool) -> list[Option]:
         for start in range(len(work.tasks)):
             for stages, _ in _chains(work, start, steps, lengths=range(1, 2)):
                 found += variants(stages[0])
+    found += [it for stage in first_stages(work, steps) for it in variants(stage)]
+    found = [option for option in found if keeps_streaming(work, option.stage)]
     ceiling = least_peak(work, found)
     for start in range(len(work.tasks)) if streams else ():
         room = ceiling - work.held[start]
         for stages, _ in _chains(work, start, steps):
             if all(sum(stage.lasting.values()) > room for stage in stages):
                 break  # a longer chain has these rings and more
-            found += [option for stage in stages for option in variants(stage)]
+            allowed = (stage for stage in stages if keeps_streaming(work, stage))
+            found += [option for stage in allowed for option in variants(stage)]
     return found
 
 
@@ -61,6 +67,8 @@ def options_in_strips(work: Work, ceiling: int, *, recompute: bool) -> Iterator[
         if work.held[start] >= ceiling:
             continue
         for stages, edges in _chains(work, start, steps):
+            if any(crosses(work, task) for task in stages[0].tasks):
+                break  # the caller gives and takes whole rows, once
             if not recompute and not _cuts_cleanly(stages[0], edges):
                 break
             if _whole_bytes(work, stages[0]) >= ceiling:
@@ -108,11 +116,12 @@ def _is_knit(work: Work, start: int, tasks: Sequence[Task]) -> bool:
 
 
 def least_peak(work: Work, among: Sequence[Option]) -> int:
+    """Returns the least peak of any sequence of these stages, or `NO_WAY` if there is none."""
     best = {0: work.held[0]}
     for stage, peak, _ in sorted(among, key=lambda option: option.stage.start):
-        highest = max(peak, best[stage.start])
+        highest = max(peak, best.get(stage.start, NO_WAY))
         best[stage.stop] = min(highest, best.get(stage.stop, highest))
-    return best[len(work.tasks)]
+    return best.get(len(work.tasks), NO_WAY)
 
 
 def fastest(work: Work, among: Sequence[Option], limit: int) -> list[Option]:

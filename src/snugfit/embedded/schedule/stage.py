@@ -16,6 +16,7 @@ from snugfit.graph.access import Range
 from snugfit.planner.placement import Block
 
 MOST_ROWS = 2**16  # of a tensor that streams
+MOST_TASKS = 48  # of a stage
 _MOST_ROUNDS = 2**18
 
 
