@@ -44,7 +44,7 @@ def some_scale(rng, dtype="int8", around=0.05, spread=4):
 
 def maker(rng, dtype):
     """Makes tensors that are alike but for their shapes."""
-    options = some_scale(rng) if dtype == "int8" else {}
+    options = some_scale(rng, dtype) if dtype in ("int8", "int16") else {}
     return lambda shape, **fields: tensor(shape, dtype, **options, **fields)
 
 

@@ -86,7 +86,7 @@ def pack(model):
 def model_of(network):
     """The schema's objects, which a test may damage before it packs them."""
     model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()])
-    accesses = [it for it in network.layers if it.op in ("READ_VARIABLE", "ASSIGN_VARIABLE")]
+    accesses = [it for it in _all_layers(network) if it.op in ("READ_VARIABLE", "ASSIGN_VARIABLE")]
     variables = dict.fromkeys((*it.outputs, *it.inputs)[it.op[0] == "R"] for it in accesses)
     main = _Subgraph(model, variables)
     if variables:
@@ -95,11 +95,15 @@ def model_of(network):
         for it in variables:
             first = Tensor("", it.shape, it.dtype, it.quantization, data=it.initial)
             init.add(Layer("ASSIGN_VARIABLE", (first,), (it,)))
-    main.graph.inputs = [main.number(it) for it in network.inputs]
-    for layer in network.layers:
-        main.add(layer)
-    main.graph.outputs = [main.number(it) for it in network.outputs]
+    main.fill(network)
     return model
+
+
+def _all_layers(network):
+    for layer in network.layers:
+        yield layer
+        for option in layer.options.values():
+            yield from _all_layers(option) if isinstance(option, Network) else ()
 
 
 class _Subgraph:
@@ -107,6 +111,12 @@ class _Subgraph:
         self.model, self.variables, self.numbers = model, list(variables), {None: -1}
         self.graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
         model.subgraphs.append(self.graph)
+
+    def fill(self, network):
+        self.graph.inputs = [self.number(it) for it in network.inputs]
+        for layer in network.layers:
+            self.add(layer)
+        self.graph.outputs = [self.number(it) for it in network.outputs]
 
     def number(self, it):
         if it not in self.numbers:
@@ -120,10 +130,16 @@ class _Subgraph:
         return self.numbers[it]
 
     def add(self, layer):
+        """An option that is a `Network` becomes a subgraph."""
+        options = dict(layer.options)
+        for key, called in layer.options.items():
+            if isinstance(called, Network):
+                options[key] = len(self.model.subgraphs)
+                _Subgraph(self.model, self.variables).fill(called)
         inputs = (*layer.outputs, *layer.inputs) if layer.op == "ASSIGN_VARIABLE" else layer.inputs
         outputs = [it for it in layer.outputs if not it.is_state]
         numbers = [[self.number(it) for it in side] for side in (inputs, outputs)]
-        self._append(layer.op, *numbers, layer.options)
+        self._append(layer.op, *numbers, options)
 
     def _tensor(self, it, name):
         kind = getattr(schema.TensorType, "INT4" if it.is_int4 else it.dtype.upper())
@@ -146,6 +162,8 @@ class _Subgraph:
         made = schema.OperatorT(self._code(op), inputs, outputs)
         if not hasattr(schema.BuiltinOperator, op):
             made.customOptions = list(options.get("custom_options", b""))
+        elif op == "STABLEHLO_COMPOSITE":
+            made.builtinOptions2Type, made.builtinOptions2 = _options(op, options, "2")
         elif options:
             made.builtinOptionsType, made.builtinOptions = _options(op, options)
         self.graph.operators.append(made)
@@ -169,13 +187,14 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
-def _options(op, options):
+def _options(op, options, union=""):
+    names = getattr(schema, f"BuiltinOptions{union}")
     wanted = f"{_OPTIONS.get(op, op).replace('_', '')}Options".lower()
-    (name,) = (it for it in vars(schema.BuiltinOptions) if it.lower() == wanted)
+    (name,) = (it for it in vars(names) if it.lower() == wanted)
     fields = {}
     for key, value in options.items():
-        if isinstance(value, str) and key not in ("container", "shared_name"):
+        if isinstance(value, str) and key not in ("container", "shared_name", "name"):
             value = getattr(_ENUMS.get(key, schema.TensorType), value)
         first, *rest = key.split("_")
         fields[first + "".join(map(str.title, rest))] = value
-    return getattr(schema.BuiltinOptions, name), getattr(schema, f"{name}T")(**fields)
+    return getattr(names, name), getattr(schema, f"{name}T")(**fields)

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import more_layers as more
 import numpy as np
 import pytest
 import simple_layers as some
@@ -41,6 +42,20 @@ def test_folding_gives_what_tflite_micro_computes(family):
         assert (folded(layer) is None) == bool(needs_input)
 
 
+def test_folding_gives_what_the_kernels_compute(tmp_path):
+    rng, layers, arrays, expected = np.random.default_rng(3), [], [], []
+    for kinds in (*more.MICRO.values(), more.LITERT):
+        for layer in more.layers_of(kinds, rng):
+            model = network([layer])
+            given = more.inputs_for(rng, model)
+            known = {it: replace(it, data=x) for it, x in zip(model.inputs, given, strict=True)}
+            constants = replace(layer, inputs=tuple(known.get(it, it) for it in layer.inputs))
+            if layer.op in FOLDINGS and (results := folded(constants)):
+                layers, arrays, expected = [*layers, layer], arrays + given, expected + results
+    assert len({it.op for it in layers}) > 45
+    assert_matches(network(layers), tmp_path, inputs=[arrays], expected=[expected], ways=["whole"])
+
+
 @pytest.mark.parametrize(
     ("op", "inputs", "options", "expected"),
     [
@@ -49,6 +64,8 @@ def test_folding_gives_what_tflite_micro_computes(family):
         ("REDUCE_PROD", (TABLE, [0, -2]), {"keep_dims": True}, np.int32([[4, 10, 18]])),
         ("REDUCE_PROD", (TABLE[1], 0), {}, np.int32(120)),
         ("CAST", ([1.9, -1.9],), {}, np.int32([1, -1])),
+        ("RANGE", (7, 0, -3), {}, np.int32([7, 4, 1])),
+        ("FLOOR_DIV", (np.int64([-(2**40) - 1]), np.int64(2)), {}, np.int64([-(2**39) - 1])),
         ("CAST", ([3, 4],), {}, np.int64([3, 4])),
         ("CONCATENATION", (np.int32([]), [7]), {}, np.int32([7])),
         ("MUL", (2**30 + 1, 4), {}, np.int32(4)),

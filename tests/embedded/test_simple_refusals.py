@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+import more_layers as more
 import numpy as np
 import pytest
 import simple_layers as some
@@ -15,6 +17,10 @@ from snugfit.errors import UnsupportedError
 
 def q(*shape, scale=0.1, zero=0):
     return tensor(shape, "int8", scale=scale, zero=zero)
+
+
+def s16(*shape, zero=0):
+    return tensor(shape, "int16", scale=0.1, zero=zero)
 
 
 def f(*shape):
@@ -42,7 +48,18 @@ REFUSED = [
     ("SOFTMAX", [f(4)], [f(4)], {"beta": np.nan}, "beta is nan"),
     ("LOGISTIC", [q(4)], [q(4)], {}, "zero point -128"),
     ("HARD_SWISH", [q(4)], [q(4, scale=1e-4)], {}, "far too fine"),
-    ("TANH", [tensor([4], "int16")], [tensor([4], "int16")], {}, "it is int16"),
+    ("HARD_SWISH", [s16(4)], [s16(4)], {}, "it is int16"),
+    ("TANH", [s16(4)], [s16(4)], {}, "the scale 1/32768"),
+    ("RELU", [s16(4, zero=1)], [s16(4)], {}, "the zero point 0"),
+    ("LOG_SOFTMAX", [q(4)], [q(4)], {}, "the scale 1/16 and the zero point 127"),
+    ("LESS", [f(2), f(2)], [f(2)], {}, "float32, not bool"),
+    ("ADD_N", [q(2), q(2, zero=1)], [q(2)], {}, "one scale and zero point"),
+    ("BATCH_MATMUL", [f(2, 3), f(4, 2)], [f(2, 2)], {}, "cannot multiply 2x3"),
+    ("GATHER_ND", [f(4), i32(1, 2)], [f(1)], {}, "indexes 2 axes of 4 float32"),
+    ("GATHER", [f(2, 3), i32(3, 1)], [f(2, 1)], {"axis": 1, "batch_dims": 1}, "batch_dims"),
+    ("DYNAMIC_UPDATE_SLICE", [f(2), f(3), i32(1)], [f(2)], {}, "does not fit"),
+    ("MIRROR_PAD", [f(2), constant([[2, 0]])], [f(4)], {}, "by too much"),
+    ("DEPTH_TO_SPACE", [f(1, 1, 1, 6)], [f(1, 2, 2, 1)], {"block_size": 2}, "blocks of 2 cannot"),
     ("QUANTIZE", [f(4)], [i32(4)], {}, "turns float32 into int32"),
     ("DEQUANTIZE", [tensor([4], "float16")], [f(4)], {}, "float16"),
     ("CONCATENATION", [q(2), q(2, zero=1)], [q(4)], {}, "the zero point of its output"),
@@ -92,7 +109,7 @@ def damaged(rng, layer):
     odd = some.pick(rng, (-(2**31), -3, -1, 0, 1, 2, 5, 2**31 - 1))
     side = some.pick(rng, ("inputs", "inputs", "outputs"))
     tensors = list(getattr(layer, side))
-    at = rng.integers(len(tensors))
+    at = some.pick(rng, [at for at, it in enumerate(tensors) if it])
     shape, dtype, data = tensors[at].shape, tensors[at].dtype, tensors[at].data
     scale = {"scale": some.pick(rng, (1e-44, 1e-9, 1e4, 3e38))} if rng.random() < 0.8 else {}
     match rng.integers(7):
@@ -126,11 +143,15 @@ def is_refused(function, layer):
     return True
 
 
+KINDS = {**more.MICRO, "LiteRT": more.LITERT}
+FAMILIES = some.FAMILIES | {name: partial(more.layers_of, it) for name, it in KINDS.items()}
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("family", some.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_damaged_layer_raises_nothing_but_a_refusal(family):
     rng, refusals = np.random.default_rng(0), []
-    for sound in some.FAMILIES[family](rng) * 20:
+    for sound in FAMILIES[family](rng) * 20:
         layer = damaged(rng, sound)
         if layer.op in FOLDINGS:
             is_refused(FOLDINGS[layer.op], layer)

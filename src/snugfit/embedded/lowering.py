@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from snugfit.embedded.coverage import reason_for
 from snugfit.embedded.kernel import Kernel, Read
 from snugfit.embedded.kernels import LOWERINGS
 from snugfit.embedded.network import Layer, Network, Tensor
@@ -14,7 +15,6 @@ from snugfit.errors import UnsupportedError
 from snugfit.graph import Site
 from snugfit.terminal import printable
 
-NO_KERNEL = "snugfit has no kernel for it"
 ALIGNMENT = 4  # of the arena, and of all that is in it
 
 
@@ -89,7 +89,7 @@ class Work:
 
 def kernel_or_reason(layer: Layer) -> Kernel | str:
     if layer.op not in LOWERINGS:
-        return NO_KERNEL
+        return reason_for(layer.op)
     if layer.flaw:
         return layer.flaw
     try:

@@ -90,6 +90,8 @@ def _can_fuse(maker: Layer, clamp: Layer) -> bool:
     if not (_is_understood(maker) and _is_understood(clamp)):
         return False
     (before,), (after,) = maker.outputs, clamp.outputs
+    if before.dtype == "int16":
+        return before.quantization == after.quantization
     if before.dtype != "int8":
         return before.dtype == "float32"
     clamped = np.clip(np.arange(-128, 128), *activation_range(clamp.op, after))

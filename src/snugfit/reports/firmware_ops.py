@@ -75,6 +75,33 @@ class FirmwareOpTable:
         return [*lines, "", "Its RAM and flash are not known until nothing blocks it."]
 
 
+class KnownOp(NamedTuple):
+    name: str
+    in_tflite_micro: str  # "built in", "custom" or "no"
+    emitted: str  # "yes", "partly" or "no"
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class KnownOpTable:
+    ops: tuple[KnownOp, ...]  # by name
+
+    def summary(self) -> dict[str, Any]:
+        """Returns what `snugfit ops --tflite --json` prints."""
+        fates = [it.emitted for it in self.ops if it.in_tflite_micro == "built in"]
+        counts = {fate: fates.count(fate) for fate in ("yes", "partly", "no")}
+        return {"built_in": counts, "ops": [it._asdict() for it in self.ops]}
+
+    def __repr__(self) -> str:
+        counts = self.summary()["built_in"]
+        verdict = (
+            f"Of TFLite Micro's {sum(counts.values())} built-in ops, {counts['yes']} are emitted, "
+            f"and {counts['partly']} more in part."
+        )
+        head = "op", "in TFLite Micro", "emitted as C", ""
+        return paragraphs([aligned([head, *self.ops]), [verdict]])
+
+
 def _emitted(op: FirmwareOp) -> str:
     if op.removed + op.views == op.layers:
         return "yes, with no code"

@@ -4,6 +4,9 @@ from snugfit.embedded.network import Array, Layer, Tensor
 from snugfit.errors import UnsupportedError
 from snugfit.graph.access import Shape
 
+REALS = "int8", "int16", "float32"  # the types of activations
+_SUFFIXES = {"int8": "s8", "int16": "s16", "int32": "s32", "int64": "s64", "float32": "f32"}
+
 
 def require(holds: object, otherwise: str) -> None:
     if not holds:
@@ -38,6 +41,29 @@ def common_type(*tensors: Tensor, among: tuple[str, ...] = ("int8", "float32")) 
     require(len(found) == 1, f"it mixes {' and '.join(found)}")
     require(found[0] in among, f"it is {found[0]}, not {' or '.join(among)}")
     return found[0]
+
+
+def suffix_of(tensor: Tensor) -> str:
+    """Returns how the names of C functions for its type end."""
+    return _SUFFIXES[tensor.dtype]
+
+
+def alike(layer: Layer, among: tuple[str, ...] = ("int8", "float32")) -> tuple[Tensor, Tensor]:
+    """Returns a layer's first input and its output, which have one shape and one type."""
+    (x,), y = operands(layer, 1), result(layer)
+    common_type(x, y, among=among)
+    require_shape(y, x.shape)
+    return x, y
+
+
+def is_plain(*tensors: Tensor) -> bool:
+    return not any(it.quantization for it in tensors)
+
+
+def require_symmetric(*tensors: Tensor) -> None:
+    for it in tensors:
+        has_zero = it.dtype == "int16" and it.quantization and any(it.quantization.zero_points)
+        require(not has_zero, "its int16 tensors need the zero point 0")
 
 
 def require_shape(tensor: Tensor, shape: Shape, role: str = "output") -> None:

@@ -1,16 +1,17 @@
-"""QUANTIZE and DEQUANTIZE."""
+"""QUANTIZE, DEQUANTIZE and CAST."""
 
 import numpy as np
 
 from snugfit.embedded.kernel import Kernel, Struct
 from snugfit.embedded.kernels.checks import operands, require, require_shape, result, scale_and_zero
 from snugfit.embedded.kernels.folding import is_foldable
-from snugfit.embedded.kernels.pixels import look_up, map_pixels
+from snugfit.embedded.kernels.pixels import look_up, map_pixels, same_bytes
 from snugfit.embedded.kernels.quantized import quantize_multiplier, rescale
 from snugfit.embedded.kernels.table import register_folding, register_kernel
 from snugfit.embedded.network import Array, Layer, Tensor
 
 _TYPES = {"uint8": 0, "int8": 1, "int16": 2, "int32": 4}  # as the C names them
+_CAST_TYPES = {**_TYPES, "int64": 8, "bool": -1, "uint32": -4}
 _NARROW = "int8", "uint8", "int16"
 
 
@@ -47,6 +48,30 @@ def converted(layer: Layer) -> list[Array] | None:
     if layer.op == "DEQUANTIZE":
         return [_dequantized(x.data, x)]
     return [quantized(x.data, y) if x.dtype == "float32" else requantized(x.data, x, y)]
+
+
+@register_kernel("CAST")
+def cast(layer: Layer) -> Kernel:
+    (x,), y = operands(layer, 1), result(layer)
+    require_shape(y, x.shape)
+    if x.dtype == y.dtype:
+        return same_bytes(x, y)
+    integers = [it.dtype for it in (x, y) if it.dtype != "float32"]
+    require({*integers} <= {*_CAST_TYPES}, f"it turns {x.dtype} into {y.dtype}")
+    ending = "_from_float" * (x.dtype == "float32") + "_to_float" * (y.dtype == "float32")
+    params = np.array([_CAST_TYPES[it] for it in integers], np.int32)
+    return map_pixels(f"sf_cast{ending}", x, y, params)
+
+
+@register_folding("CAST")
+def cast_constant(layer: Layer) -> list[Array] | None:
+    (x,), y = operands(layer, 1), result(layer)
+    if x.data is None:
+        return None
+    require_shape(y, x.shape)
+    require("complex" not in x.dtype + y.dtype, "it is complex")
+    with np.errstate(all="ignore"):
+        return [x.data.astype(y.dtype)]
 
 
 def conversion(layer: Layer) -> tuple[Tensor, Tensor]:

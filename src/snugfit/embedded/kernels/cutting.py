@@ -58,6 +58,16 @@ def transpose(layer: Layer) -> list[Piece]:
     return [Piece.whole(Walk.straight(x)._replace(moves=tuple(map(AxisStep, order))), y)]
 
 
+@register_pieces("REVERSE_V2")
+def reverse(layer: Layer) -> list[Piece]:
+    (x, given), y = operands(layer, 2), result(layer)
+    require_shape(y, x.shape)
+    axes = {axis_of(it, len(x.shape)) for it in integers(given, "axes")}
+    start = tuple((size - 1) * (axis in axes) for axis, size in enumerate(x.shape))
+    moves = tuple(AxisStep(axis, -1 if last else 1) for axis, last in enumerate(start))
+    return [Piece.whole(Walk(x, start, moves), y)]
+
+
 @register_pieces("SLICE")
 def slice_by_sizes(layer: Layer) -> list[Piece]:
     (x, *given), y = operands(layer, 3), result(layer)

@@ -25,18 +25,17 @@ def is_foldable(layer: Layer, *, reads_input: bool = True) -> bool:
     return growth <= MOST_GROWTH and all(it.data is not None for it in read)
 
 
-@register_folding("GATHER")
-def gather(layer: Layer) -> list[Array] | None:
+@register_folding("RANGE")
+def count_up(layer: Layer) -> list[Array] | None:
     if not is_foldable(layer):
         return None
-    (x, indices), y = operands(layer, 2), result(layer)
-    common_type(x, y, among=(x.dtype,))
-    require(not layer.options.get("batch_dims"), "it has batch_dims")
-    axis = axis_of(layer.options.get("axis", 0), len(x.shape))
-    require_shape(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    chosen = integers(indices, "indices", most=MOST_GROWTH)
-    require(all(0 <= it < x.shape[axis] for it in chosen), "it has an index that is out of range")
-    return [constant(x, "input").take(np.array(chosen, np.intp), axis).reshape(y.shape)]
+    given, y = operands(layer, 3), result(layer)
+    common_type(*given, y, among=("int32", "int64", "float32"))
+    require(all(it.size == 1 for it in given), "its start, limit and delta must be numbers")
+    start, limit, delta = (constant(it, "inputs").item() for it in given)
+    fits = delta and y.size - 1 < (limit - start) / delta < y.size + 1e-3
+    require(fits and len(y.shape) == 1, f"its inputs do not give {y.layout}")
+    return [np.cumsum([start, *[delta] * y.size], dtype=y.dtype)[:-1]]
 
 
 @register_folding("REDUCE_PROD")
@@ -51,14 +50,3 @@ def product(layer: Layer) -> list[Array] | None:
         found = np.asarray(constant(x, "input").prod(axes, x.dtype, keepdims=keeps))
     require_shape(y, found.shape)
     return [found]
-
-
-@register_folding("CAST")
-def cast(layer: Layer) -> list[Array] | None:
-    if not is_foldable(layer):
-        return None
-    (x,), y = operands(layer, 1), result(layer)
-    require_shape(y, x.shape)
-    require("complex" not in x.dtype + y.dtype, "it is complex")
-    with np.errstate(all="ignore"):
-        return [constant(x, "input").astype(y.dtype)]

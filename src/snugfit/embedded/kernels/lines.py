@@ -1,12 +1,13 @@
 """Strided walks over tensors, as nests of loops that stream. Copies and broadcasts are both."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
 
-from snugfit.embedded.kernel import WHOLE, Grid, Read, Struct, grid_axes, grid_of
+from snugfit.embedded.kernel import WHOLE, Grid, Kernel, Read, Struct, grid_axes, grid_of
 from snugfit.embedded.kernels.checks import require
-from snugfit.embedded.network import Tensor
+from snugfit.embedded.network import Array, Tensor
 from snugfit.graph.access import Shape, Span
 
 MOST_LOOPS = 5  # SF_MOST_LOOPS
@@ -53,6 +54,44 @@ class Walk(NamedTuple):
 class StridedLoop(NamedTuple):
     turns: int
     steps: tuple[int, ...]  # of each walk, in bytes
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    axes = [set(it) - {1} for it in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    require(
+        all(len(sizes) <= 1 for sizes in axes),
+        f"the shapes {' and '.join(map(str, shapes))} of its inputs do not broadcast",
+    )
+    return tuple(map(prod, reversed(axes)))
+
+
+def map_lines(
+    function: str,
+    a: Walk,
+    b: Walk,
+    y: Tensor,
+    params: Array | Struct | None = None,
+    *,
+    itemwise: bool = True,
+) -> Kernel:
+    """Returns a kernel that makes `y` with `function`, an `sf_line_maker`."""
+    require(y.size, "its output is empty")
+    axes = shared_axes([y])
+    nest, tracks = nest_of(y.shape, Walk.straight(y), [a, b], axes)
+    constants: dict[str, Array | Struct] = {"a": tracks[0][1], "b": tracks[1][1], "nest": nest}
+    argument = "NULL" if params is None else "$params"
+
+    def may_share(x: Tensor) -> bool:
+        return itemwise and (x.size, x.itemsize) == (y.size, y.itemsize)
+
+    return Kernel(
+        f"sf_each_line($in0, $a, $in1, $b, $out0, $nest, $part, {function}, {argument});",
+        tuple(read._replace(itemwise=may_share(read.tensor)) for read, _ in tracks),
+        (y,),
+        domain_of(y, axes),
+        constants if params is None else constants | {"params": params},
+        flops=y.size,
+    )
 
 
 def shared_axes(results: Sequence[Tensor]) -> list[int]:

@@ -8,16 +8,19 @@ import numpy as np
 
 from snugfit.embedded.kernel import Kernel, Read, Struct
 from snugfit.embedded.kernels.checks import (
+    REALS,
     common_type,
     constant,
     operands,
     optional,
     require,
     require_shape,
+    require_symmetric,
     scale_and_zero,
+    suffix_of,
 )
-from snugfit.embedded.kernels.filters import Constants, Filters, padded, paired
 from snugfit.embedded.kernels.quantized import quantize_multiplier
+from snugfit.embedded.kernels.sampling import logistic_curve
 from snugfit.embedded.kernels.table import register_kernel
 from snugfit.embedded.network import Array, Layer, Tensor
 from snugfit.errors import UnsupportedError
@@ -32,6 +35,9 @@ _VARIANTS = {
 }
 _UNITS = 4  # SF_UNITS
 _GATE_STEP, _ACTIVATED_STEP = 2**-12, 2**-15  # the scales of a gate before and after its curve
+_BIAS_TYPES = {"int8": "int32", "int16": "int64", "float32": "float32"}
+
+_Constants = dict[str, Array | Struct]
 
 
 class _Tensors(NamedTuple):
@@ -59,32 +65,19 @@ def lstm(layer: Layer) -> Kernel:
     }
     clip = float(layer.options.get("cell_clip", 0))
     clip = clip if clip > 0 else math.inf
-    if it.x.dtype == "int8":
-        function, (constants, scratch) = "sf_lstm_s8", _quantized(it, clip)
+    if it.x.dtype == "float32":
+        function, constants, adder = "sf_lstm_f32", _floats(it, clip), ""
     else:
-        function, constants, scratch = "sf_lstm_f32", _floats(it, clip), 0
+        function, constants = "sf_lstm", _quantized(it, clip)
+        adder = f", sf_add_to_gates_{suffix_of(it.x)}"
     arguments = "$in0, $out0, $out1, $out2, $shape", *(f"${name}" for name in constants)
     return Kernel(
-        f"{function}({', '.join(arguments)}{', $scratch' if scratch else ''});",
+        f"{function}({', '.join(arguments)}{adder});",
         (Read(it.x), Read(it.hidden), Read(it.cell)),
         (it.y, it.hidden, it.cell),
         constants={"shape": Struct("sf_sequences", shape), **constants},
-        scratch=scratch,
         flops=8 * it.y.size * (depth + units),
     )
-
-
-def logistic_curve() -> Array:
-    """Returns the table of TFLite Micro's 16-bit logistic and tanh, with one more entry to
-    interpolate to.
-
-    Each entry is raised by half of the sag of a chord around it, so that errors are on both sides.
-    """
-    before, exact, after = (
-        2**16 / (1 + np.exp(-(np.arange(255) + offset) / 24)) for offset in (-0.5, 0, 0.5)
-    )
-    raised = np.round(exact + (exact - (before + after) / 2) / 2)
-    return np.append(raised, [2**16 - 1] * 2).astype(np.uint16)
 
 
 def _require_plain(layer: Layer) -> None:
@@ -107,9 +100,10 @@ def _tensors(layer: Layer, is_time_major: bool) -> _Tensors:
     recurrent_weights = _given(layer, _RECURRENT_WEIGHTS, "recurrent weights")
     biases = _given(layer, _BIASES, "biases")
 
-    is_int8 = common_type(x, y, hidden, *weights, *recurrent_weights) == "int8"
-    common_type(cell, among=("int16" if is_int8 else "float32",))
-    common_type(*biases, among=("int32" if is_int8 else "float32",))
+    is_float = common_type(x, y, hidden, among=REALS) == "float32"
+    common_type(*weights, *recurrent_weights, among=("float32" if is_float else "int8",))
+    common_type(cell, among=("float32" if is_float else "int16",))
+    common_type(*biases, among=(_BIAS_TYPES[x.dtype],))
     require(len(x.shape) == 3, f"its input is {x.layout}, and needs 3 axes")
     batches, depth, units = x.shape[is_time_major], x.shape[2], biases[0].size
     require_shape(y, (*x.shape[:2], units))
@@ -133,9 +127,10 @@ def _by_gate(tensors: list[Tensor], axis: int) -> Array:
     return np.stack([constant(it, "weights and biases") for it in tensors], axis)
 
 
-def _floats(it: _Tensors, clip: float) -> Constants:
+def _floats(it: _Tensors, clip: float) -> _Constants:
     def in_blocks(by_unit: Array) -> Array:
-        blocks = padded(by_unit, _UNITS).reshape(-1, _UNITS, *by_unit.shape[1:])
+        spare = np.zeros((-len(by_unit) % _UNITS, *by_unit.shape[1:]), np.float32)
+        blocks = np.concatenate([by_unit, spare]).reshape(-1, _UNITS, *by_unit.shape[1:])
         return np.moveaxis(blocks, 1, -1)
 
     weights = np.hstack([_by_gate(it.weights, -1), _by_gate(it.recurrent_weights, -1)])
@@ -146,20 +141,17 @@ def _floats(it: _Tensors, clip: float) -> Constants:
     }
 
 
-def _quantized(it: _Tensors, clip: float) -> tuple[Constants, int]:
-    """Returns the constants of an int8 LSTM in the order of the C's arguments, and the bytes of its
-    scratch."""
-    constants: Constants = {}
-    bias, gates, scratch = _by_gate(it.biases, -1).ravel(), list[int](), 0
+def _quantized(it: _Tensors, clip: float) -> _Constants:
+    """Returns the constants of a quantised LSTM, in the order of the C's arguments."""
+    require_symmetric(it.x, it.hidden)
+    constants: _Constants = {}
+    gates: list[int] = []
     products = {"x": (it.x, it.weights), "hidden": (it.hidden, it.recurrent_weights)}
     for name, (source, weights) in products.items():
         for scale, zero in map(scale_and_zero, weights):
             require(zero == 0, "its weights have a zero point")
             gates += quantize_multiplier(scale_and_zero(source)[0] * scale / _GATE_STEP)
-        rows = _by_gate(weights, 1).reshape(len(bias), 1, 1, -1)
-        laid_out, nbytes = paired(Filters(source, it.y, rows, bias, (0, 0), (1.0,)), groups=1)
-        constants |= {f"{name}_{key}": laid_out[key] for key in ("layer", "weights")}
-        scratch = max(scratch, nbytes)
+        constants[f"{name}_weights"] = _by_gate(weights, 1)
 
     (cell_scale, _), (hidden_scale, zero) = scale_and_zero(it.cell), scale_and_zero(it.hidden)
     shift = round(math.log2(cell_scale / _GATE_STEP))  # converters make that a whole number
@@ -169,13 +161,15 @@ def _quantized(it: _Tensors, clip: float) -> tuple[Constants, int]:
         "gates": gates,
         "update": quantize_multiplier(_ACTIVATED_STEP**2 / cell_scale),
         "hidden": quantize_multiplier(_ACTIVATED_STEP**2 / hidden_scale),
+        "item_bytes": it.x.itemsize,
+        "x_zero": scale_and_zero(it.x)[1],
         "zero": zero,
         "low": -high if clip < math.inf else -(2**15),
         "high": high,
         "cell_times": 3 << max(shift, 0),
         "cell_bits": max(-shift, 0),
     }
-    constants["bias"] = bias
+    constants["bias"] = _by_gate(it.biases, -1)
     constants["scales"] = Struct("sf_lstm_scales", scales)
     constants["curve"] = logistic_curve()
-    return constants, scratch
+    return constants

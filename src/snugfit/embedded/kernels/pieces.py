@@ -1,6 +1,7 @@
 """Ops that only move items. Each is a list of pieces, which are lowered to C or folded alike."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
@@ -10,11 +11,13 @@ from numpy.lib.stride_tricks import as_strided
 from snugfit.embedded.kernel import Kernel, Read, Struct
 from snugfit.embedded.kernels.checks import common_type, constant, require
 from snugfit.embedded.kernels.folding import is_foldable
-from snugfit.embedded.kernels.lines import Walk, domain_of, loops_of, nest_of, shared_axes
+from snugfit.embedded.kernels.lines import AxisStep, Walk, domain_of, loops_of, nest_of, shared_axes
 from snugfit.embedded.kernels.pixels import same_bytes
 from snugfit.embedded.kernels.table import register_folding, register_kernel
 from snugfit.embedded.network import Array, Layer, Tensor
 from snugfit.graph.access import Shape
+
+MOST_PIECES = 1024  # of an op that has one for each repeat, since each takes flash
 
 
 class Piece(NamedTuple):
@@ -32,8 +35,13 @@ class Piece(NamedTuple):
 Cutting = Callable[[Layer], list[Piece]]
 
 
-def register_pieces(*ops: str, reads_input: bool = True) -> Callable[[Cutting], Cutting]:
-    """Decorates a function that checks a layer, and covers all its outputs with pieces."""
+def register_pieces(
+    *ops: str, reads_input: bool = True, streamed: Callable[[Layer], Kernel | None] | None = None
+) -> Callable[[Cutting], Cutting]:
+    """Decorates a function that checks a layer, and covers all its outputs with pieces.
+
+    `streamed` may give another kernel for a layer that has passed, if its pieces would not stream.
+    """
 
     def register(cut: Cutting) -> Cutting:
         def checked(layer: Layer) -> list[Piece]:
@@ -44,7 +52,8 @@ def register_pieces(*ops: str, reads_input: bool = True) -> Callable[[Cutting], 
 
         @register_kernel(*ops)
         def lower(layer: Layer) -> Kernel:
-            return _kernel(checked(layer), layer.outputs)
+            pieces = checked(layer)
+            return (streamed and streamed(layer)) or _kernel(pieces, layer.outputs)
 
         @register_folding(*ops)
         def fold(layer: Layer) -> list[Array] | None:
@@ -61,7 +70,11 @@ def _kernel(pieces: Sequence[Piece], results: tuple[Tensor, ...]) -> Kernel:
     require(all(it.size for it in results), "it has an empty output")
     if len(pieces) == 1 and _changes_nothing(pieces[0]):
         return same_bytes(pieces[0].source.tensor, *results)
-    axes = shared_axes(results)
+
+    def has_no_gaps(axis: int) -> bool:
+        return all(it.target.moves[axis] == AxisStep(axis) for it in pieces)
+
+    axes = list(takewhile(has_no_gaps, shared_axes(results)))
     outs = {tensor: at for at, tensor in enumerate(results)}
     ins: dict[Read, int] = {}
     constants: dict[str, Struct] = {}

@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.embedded.kernel import Kernel, Read
+from snugfit.embedded.kernel import Kernel, Read, grid_of
 from snugfit.embedded.kernels.checks import (
+    REALS,
     common_type,
     integers,
     operands,
     require,
     require_shape,
     result,
+    suffix_of,
 )
 from snugfit.embedded.kernels.table import register_kernel
-from snugfit.embedded.network import Array, Layer
+from snugfit.embedded.network import Array, Layer, Tensor
 from snugfit.graph.access import Span
 
 _MOST_POSITIONS = 2**16 - 1
@@ -59,7 +61,7 @@ def _linear_f32(side: _Side) -> tuple[Array, Array]:
     return divmod(positions.clip(0, side.size - 1), np.float32(1))
 
 
-def _linear_s8(side: _Side) -> tuple[Array, Array]:
+def _linear_fixed(side: _Side) -> tuple[Array, Array]:
     old, new = side.ratio
     step = (1024 * old + new // 2) // new
     positions = np.arange(side.new_size) * step + (step // 2 - 512) * side.half_pixel_centers
@@ -70,7 +72,8 @@ def _linear_s8(side: _Side) -> tuple[Array, Array]:
 _SAMPLINGS: dict[str, Sampling] = {
     "sf_resize_nearest": _nearest,
     "sf_resize_bilinear_f32": _linear_f32,
-    "sf_resize_bilinear_s8": _linear_s8,
+    "sf_resize_bilinear_s8": _linear_fixed,
+    "sf_resize_bilinear_s16": _linear_fixed,
 }
 
 
@@ -88,7 +91,8 @@ def resize(layer: Layer) -> Kernel:
     modes = [bool(layer.options.get(it)) for it in ("align_corners", "half_pixel_centers")]
     if is_bilinear := layer.op == "RESIZE_BILINEAR":
         require(not all(modes), "it has both align_corners and half_pixel_centers")
-        function = f"sf_resize_bilinear_{'s8' if common_type(x, y) == 'int8' else 'f32'}"
+        common_type(x, y, among=REALS)
+        function = f"sf_resize_bilinear_{suffix_of(y)}"
     else:
         function = "sf_resize_nearest"
         common_type(x, y, among=(x.dtype,))
@@ -101,7 +105,10 @@ def resize(layer: Layer) -> Kernel:
     rows, downs = np.add.outer(np.arange(batch) * down.size, rows).ravel(), np.tile(downs, batch)
     tables = {"rows": rows.astype(np.uint16), "columns": columns.astype(np.uint16)}
     tables |= {"downs": downs, "rights": rights} if is_bilinear else {}
-    spans = _span(0, down, rows, downs), _span(1, across, columns, rights)
+    spans = (
+        _span(0, down.size, down.new_size, rows, downs),
+        _span(1, across.size, across.new_size, columns, rights),
+    )
     return Kernel(
         f"{function}($in0, $out0, $part, {', '.join(f'${name}' for name in tables)});",
         (Read(x, (batch * down.size, across.size), *spans),),
@@ -112,10 +119,25 @@ def resize(layer: Layer) -> Kernel:
     )
 
 
-def _span(axis: int, side: _Side, firsts: Array, weights: Array) -> Span:
+def take_pixels(x: Tensor, y: Tensor, rows: Array, columns: Array) -> Kernel | None:
+    """Returns a kernel that copies these rows and columns of the grid of `x`, each of which is near
+    its own place. None if there are too many."""
+    if max(*grid_of(x), *grid_of(y)) > _MOST_POSITIONS:
+        return None
+    spans = (_span(axis, 1, 1, it, np.zeros(1)) for axis, it in enumerate((rows, columns)))
+    return Kernel(
+        "sf_resize_nearest($in0, $out0, $part, $rows, $columns);",
+        (Read(x, grid_of(x), *spans),),
+        (y,),
+        grid_of(y),
+        {"rows": rows.astype(np.uint16), "columns": columns.astype(np.uint16)},
+    )
+
+
+def _span(axis: int, size: int, new_size: int, firsts: Array, weights: Array) -> Span:
     """Returns the narrowest span with the slope of the sizes that covers what each
     position reads."""
-    step, per = (it // gcd(side.size, side.new_size) for it in (side.size, side.new_size))
+    step, per = (it // gcd(size, new_size) for it in (size, new_size))
     offsets = firsts.astype(np.int64) * per - np.arange(len(firsts)) * step
     high = int((offsets + per * (weights > 0)).max())
     return Span(axis, step, per, min(int(offsets.min()) + per - 1, high), high)

@@ -20,11 +20,16 @@ def shift_right(x: ArrayLike, bits: int) -> Array:
     return np.asarray(np.sign(x) * ((np.abs(x) + (1 << bits >> 1)) >> bits))
 
 
+def fixed_factor(scale: float, integer_bits: int) -> tuple[int, int]:
+    """Returns the multiplier and the shift from steps of `scale` to fixed point."""
+    return quantize_multiplier(min(scale * 2 ** (31 - integer_bits), ONE))
+
+
 def to_fixed(steps: Array, scale: float, integer_bits: int) -> tuple[Array, int]:
     """Returns `steps * scale` in fixed point, and about the most steps for which that does not
     overflow."""
     fraction_bits = 31 - integer_bits
-    multiplier, shift = quantize_multiplier(min(scale * 2**fraction_bits, ONE))
+    multiplier, shift = fixed_factor(scale, integer_bits)
     radius = math.floor((2**integer_bits - 1) * 2.0 ** (fraction_bits - shift))
     return rescale(steps, multiplier, shift).astype(np.int64), radius
 

@@ -1,19 +1,18 @@
 """Activations. In int8, each is a table of its 256 results."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from snugfit.embedded.kernel import Kernel
+from snugfit.embedded.kernel import Kernel, Struct
 from snugfit.embedded.kernels import transcendental
 from snugfit.embedded.kernels.checks import (
-    common_type,
-    operands,
+    REALS,
+    alike,
     require,
-    require_shape,
-    result,
+    require_symmetric,
     scale_and_zero,
 )
 from snugfit.embedded.kernels.conversions import (
@@ -25,6 +24,7 @@ from snugfit.embedded.kernels.conversions import (
 )
 from snugfit.embedded.kernels.pixels import look_up, map_pixels
 from snugfit.embedded.kernels.quantized import quantize_multiplier, rescale
+from snugfit.embedded.kernels.sampling import logistic_curve
 from snugfit.embedded.kernels.table import register_kernel
 from snugfit.embedded.kernels.transcendental import shift_right
 from snugfit.embedded.network import Array, Layer, Tensor
@@ -43,7 +43,7 @@ def byte_table(layer: Layer) -> Array | None:
             x, y = conversion(layer)
             return requantized(every_value(x), x, y) if x.itemsize == 1 else None
         if layer.op in _TABLES:
-            x, y = _tensors(layer)
+            x, y = alike(layer, REALS)
             return _TABLES[layer.op](layer, x, y) if x.dtype == "int8" else None
     return None
 
@@ -104,20 +104,49 @@ _TABLES: dict[str, Callable[[Layer, Tensor, Tensor], Array]] = {
 
 @register_kernel(*_TABLES)
 def activation(layer: Layer) -> Kernel:
-    x, y = _tensors(layer)
+    x, y = alike(layer, REALS)
     if x.dtype == "int8":
         return look_up(x, y, _TABLES[layer.op](layer, x, y))
+    if x.dtype == "int16":
+        require(layer.op != "HARD_SWISH", "it is int16, which TFLite Micro lacks too")
+        require_symmetric(x, y)
+        return (_squashed_s16 if layer.op in ("LOGISTIC", "TANH") else _relu_s16)(layer, x, y)
     if layer.op in _RELUS:
         return map_pixels("sf_relu_f32", x, y, np.array(_RELUS[layer.op], np.float32))
     params = np.array([_alpha(layer)], np.float32) if layer.op == "LEAKY_RELU" else None
     return map_pixels(f"sf_{layer.op.lower()}_f32", x, y, params)
 
 
-def _tensors(layer: Layer) -> tuple[Tensor, Tensor]:
-    (x,), y = operands(layer, 1), result(layer)
-    common_type(x, y)
-    require_shape(y, x.shape)
-    return x, y
+def slopes(
+    x: Tensor, y: Tensor, above: float, below: float, limits: Sequence[int] = _INT16
+) -> Kernel:
+    """Returns a kernel for int16 that has one factor from 0 up, and another below 0."""
+    factors = *quantize_multiplier(above), *quantize_multiplier(below)
+    params = Struct("sf_slopes", {"factors": factors, "low": limits[0], "high": limits[1]})
+    return map_pixels("sf_slopes_s16", x, y, params)
+
+
+def _relu_s16(layer: Layer, x: Tensor, y: Tensor) -> Kernel:
+    scale, out_scale = scale_and_zero(x)[0], scale_and_zero(y)[0]
+    if layer.op == "LEAKY_RELU":
+        return slopes(x, y, scale / out_scale, scale * _alpha(layer) / out_scale)
+    ratio, like = (1.0, x) if layer.op == "RELU6" else (scale / out_scale, y)
+    limits = quantized(np.array(_RELUS[layer.op], np.float32), like)
+    return slopes(x, y, ratio, ratio, limits.tolist())
+
+
+def _squashed_s16(layer: Layer, x: Tensor, y: Tensor) -> Kernel:
+    scale, (out_scale, _) = scale_and_zero(x)[0], scale_and_zero(y)
+    require(abs(math.log2(out_scale) + 15) < 1e-3, "its output needs the scale 1/32768")
+    multiplier, shift = 3 * 2**12 * scale, 0
+    require(multiplier < 2**15, f"the scale of its input, {scale:g}, is too coarse")
+    for exact in (3, 6) if layer.op == "TANH" else (3,):
+        if abs(math.log2(multiplier / exact)) < 1e-3:  # TFLite Micro takes it for a power of two
+            multiplier = exact
+    while multiplier <= _INT16[1] / 2 and shift <= 30:
+        multiplier, shift = 2 * multiplier, shift + 1
+    params = np.array([int(multiplier), shift, *logistic_curve()], np.uint16)
+    return map_pixels(f"sf_{layer.op.lower()}_s16", x, y, params)
 
 
 def _alpha(layer: Layer) -> float:

@@ -12,7 +12,7 @@ from flatbuffers.table import Table
 
 from snugfit.embedded.network import Array, Quantization
 from snugfit.embedded.tflite.limits import NAME_LENGTH, Total
-from snugfit.embedded.tflite.records import OpRecord, Subgraph, TensorRecord, damaged
+from snugfit.embedded.tflite.records import CALLS, OpRecord, Subgraph, TensorRecord, damaged
 from snugfit.embedded.tflite.schema import ENUMS, getters, name_in, snake_case
 from snugfit.errors import InputError
 
@@ -25,13 +25,16 @@ _Vector = Array | int  # a generated class gives 0 for one that is absent
 
 
 def decode(content: bytes) -> dict[int, Subgraph]:
-    """Returns the first subgraph, and those that it calls once to give variables their first
-    values."""
+    """Returns the first subgraph, and all that it calls."""
+    calls = {**CALLS, "CALL_ONCE": ("init_subgraph_index",)}
     try:
-        file = _File(content)
-        main = file.subgraph(0)
-        called = (op.options.get("init_subgraph_index") for op in main.ops if op.op == "CALL_ONCE")
-        return {0: main} | {it: file.subgraph(it) for it in dict.fromkeys(called) if it}
+        file, found, wanted = _File(content), dict[int, Subgraph](), [0]
+        while wanted:
+            if (number := wanted.pop()) not in found:
+                found[number] = file.subgraph(number)
+                ops = found[number].ops
+                wanted += (op.options.get(key, 0) for op in ops for key in calls.get(op.op, ()))
+        return found
     except InputError:
         raise
     except (struct.error, TypeError, ValueError):  # each is how `flatbuffers` meets a bad offset

@@ -5,6 +5,13 @@ from typing import Any, NamedTuple
 from snugfit.embedded.network import Array, Quantization
 from snugfit.errors import InputError
 
+# The ops that call subgraphs, each with the options that give their numbers.
+CALLS = {
+    "IF": ("then_subgraph_index", "else_subgraph_index"),
+    "WHILE": ("cond_subgraph_index", "body_subgraph_index"),
+    "STABLEHLO_COMPOSITE": ("decomposition_subgraph_index",),
+}
+
 
 class TensorRecord(NamedTuple):
     name: str

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from snugfit.embedded.network import Layer, Tensor
 from snugfit.embedded.tflite.limits import NAME_LENGTH, TENSOR_BYTES
-from snugfit.embedded.tflite.records import damaged
+from snugfit.embedded.tflite.records import CALLS, damaged
 from snugfit.embedded.tflite.tensors import called, flawed, reset_value
 
 _Key = tuple[str, str]  # a variable's container and shared name
@@ -15,7 +15,7 @@ _Handles = Mapping[Tensor | None, _Key]
 
 RESOLVED = {"VAR_HANDLE", "CALL_ONCE"}  # no layer is left of these
 _READ, _ASSIGN = "READ_VARIABLE", "ASSIGN_VARIABLE"
-_CALLS = {"CALL", "IF", "WHILE", "STABLEHLO_WHILE", "STABLEHLO_COMPOSITE"}
+_CALLS = {*CALLS, "CALL", "STABLEHLO_WHILE"}
 
 
 def resolve_variables(
@@ -107,11 +107,12 @@ def _assigned(layers: Sequence[Layer], most_bytes: int) -> dict[_Key, Tensor]:
                 assigned[access[0]] = access[1]
         elif not layer.flaw:
             most_bytes -= sum(it.nbytes for it in layer.outputs)
-            known |= _folded(layer) if most_bytes >= 0 else {}
+            known |= folded(layer) if most_bytes >= 0 else {}
     return assigned
 
 
-def _folded(layer: Layer) -> dict[Tensor, Tensor]:
+def folded(layer: Layer) -> dict[Tensor, Tensor]:
+    """Returns a layer's results as constants, if they are."""
     from snugfit.embedded.kernels import FOLDINGS  # few models need them here
 
     with suppress(NotImplementedError):

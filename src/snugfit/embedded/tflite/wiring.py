@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from snugfit.embedded.network import Layer, Network, Tensor
+from snugfit.embedded.tflite.control_flow import inlined
 from snugfit.embedded.tflite.limits import RESULT_BYTES, TENSOR_BYTES
 from snugfit.embedded.tflite.records import OpRecord, Subgraph, damaged
 from snugfit.embedded.tflite.tensors import called, flawed, tensor_of
@@ -22,8 +23,10 @@ _COMPRESSED = "the weights are compressed. Give the model as it was before that"
 def network_of(subgraphs: Mapping[int, Subgraph]) -> Network:
     _check_ends(subgraphs[0])
     main = _wired(subgraphs[0])
-    initializers = {number: _wired(it).layers for number, it in subgraphs.items() if number}
-    layers = resolve_variables(main.layers, initializers)
+    others = {number: _wired(it) for number, it in subgraphs.items() if number}
+    once = {it.options.get("init_subgraph_index") for it in main.layers if it.op == "CALL_ONCE"}
+    initializers = {number: it.layers for number, it in others.items() if number in once}
+    layers = resolve_variables(inlined(main.layers, others), initializers)
     touched = {it for layer in layers for it in (*layer.operands, *layer.outputs)}
     if sum(it.nbytes for it in touched if it.is_state) > TENSOR_BYTES:
         raise InputError(f"it has more state than the limit of {TENSOR_BYTES // MiB} MiB")

@@ -1,6 +1,7 @@
 /* The sequence LSTM. Its gates are in the order input, forget, candidate and output. */
 
-#include "products.c"
+#include "curves.c"
+#include "dots.c"
 
 /* Its input is `count` vectors of `depth` items. After each `run` of them comes the next of
    `batches` sequences. */
@@ -87,52 +88,38 @@ SF_FUNCTION void sf_lstm_f32(const sf_in *in, const sf_out *out, const sf_out *h
   }
 }
 
-/* Interpolates between the entries of a table, which are 2^bits apart, and scales by 2^bits. */
-SF_INLINE int32_t sf_interpolate(const uint16_t *table, int32_t x, int32_t bits) {
-  const uint16_t *near = table + (x >> bits);
-  return ((int32_t)near[0] << bits) + (x & ((1 << bits) - 1)) * ((int32_t)near[1] - near[0]);
-}
-
-/* Both take their argument times 3 * 2^12 and give their result times 2^15. Entry `i` of `curve`
-   is the logistic function of i / 24, times 2^16. */
-SF_INLINE int32_t sf_logistic_s16(const uint16_t *curve, int32_t x) {
-  const int32_t y = (sf_interpolate(curve, x < 0 ? -x : x, 9) + 512) >> 10;
-  return x < 0 ? 32768 - y : y;
-}
-
-SF_INLINE int32_t sf_tanh_s16(const uint16_t *curve, int32_t x) {
-  const int32_t doubled = sf_interpolate(curve, sf_min(x < 0 ? -x : x, 255 * 256), 8);
-  const int32_t y = ((doubled + 128) >> 8) - 32768;
-  return x < 0 ? -y : y;
-}
-
-SF_INLINE int32_t sf_saturate_s16(int32_t x) { return sf_clamp(x, INT16_MIN, INT16_MAX); }
-
 /* Each factor is a multiplier and a shift. Those of the gates are for the input, and then for the
-   hidden state. `cell * cell_times / 2^cell_bits` is the argument of sf_tanh_s16. */
+   hidden state. `cell * cell_times / 2^cell_bits` is the argument of sf_tanh_at. */
 typedef struct {
   int32_t gates[16], update[2], hidden[2];
-  int32_t zero, low, high, cell_times, cell_bits;
+  int32_t item_bytes, x_zero, zero, low, high, cell_times, cell_bits;
 } sf_lstm_scales;
 
-/* Adds the products of a vector to `count` gates from number `first` on, in steps of 2^-12. A
-   unit's four gates lie together. */
+/* The products of a vector with the weights of all gates, which have a row each. A unit's four
+   gates lie together. */
+typedef struct {
+  const void *items, *bias;
+  const int8_t *weights;
+  const int32_t *factors;
+  int32_t depth, zero;
+} sf_gate_terms;
+
+/* Adds those to `count` gates from number `first` on, in steps of 2^-12. */
+typedef void sf_gate_adder(int16_t *gates, int32_t first, int32_t count, const sf_gate_terms *it);
+
 SF_FUNCTION void sf_add_to_gates_s8(int16_t *gates, int32_t first, int32_t count,
-                                    const int8_t *items, const sf_filters *layer,
-                                    const int16_t *weights, const int32_t *bias,
-                                    const int32_t *factors, void *scratch) {
-  int32_t totals[SF_FILTERS];
-  sf_chunk chunk = {
-      layer, weights + first / 2 * layer->stride, totals, totals, (int16_t *)scratch, count, 0, 0};
-  if (bias) {
-    chunk.from = bias + first;
+                                    const sf_gate_terms *it) {
+  const sf_dot_shape shape = {it->depth, 1, it->zero, 1, it->depth, 0};
+  int32_t totals[SF_DOTS];
+  if (it->bias) {
+    memcpy(totals, (const int32_t *)it->bias + first, 4 * (size_t)count);
   } else {
     memset(totals, 0, sizeof totals);
   }
-  sf_feed(&chunk, 0, items, layer->depth);
-  sf_multiply_chunk(&chunk);
+  sf_dot_s8(totals, count, (const int8_t *)it->items, it->weights + first * it->depth, &shape,
+            sf_dot_rows);
   for (int32_t gate = 0; gate < 4; gate++) {
-    const int32_t multiplier = factors[2 * gate], shift = factors[2 * gate + 1];
+    const int32_t multiplier = it->factors[2 * gate], shift = it->factors[2 * gate + 1];
     for (int32_t i = gate; i < count; i += 4) {
       const int32_t term = sf_saturate_s16(sf_rescale(totals[i], multiplier, shift));
       gates[i] = (int16_t)sf_saturate_s16(gates[i] + term);
@@ -140,18 +127,37 @@ SF_FUNCTION void sf_add_to_gates_s8(int16_t *gates, int32_t first, int32_t count
   }
 }
 
-SF_FUNCTION void sf_squash_gates_s8(int16_t *gates, int32_t count, const uint16_t *curve) {
-  for (int32_t i = 0; i < count; i += 4) {
-    SF_UNROLL
+SF_FUNCTION void sf_add_to_gates_s16(int16_t *gates, int32_t first, int32_t count,
+                                     const sf_gate_terms *it) {
+  for (int32_t n = first; n < first + count; n += 4, gates += 4) {
+    int64_t totals[4] = {0, 0, 0, 0};
+    if (it->bias) memcpy(totals, (const int64_t *)it->bias + n, sizeof totals);
+    for (int32_t at = 0; at < it->depth; at += 256) {
+      int32_t sums[4] = {0, 0, 0, 0};
+      sf_dot_rows(sums, 4, (const int16_t *)it->items + at, sf_min(it->depth - at, 256),
+                  it->weights + n * it->depth + at, it->depth);
+      for (int32_t gate = 0; gate < 4; gate++) totals[gate] += sums[gate];
+    }
     for (int32_t gate = 0; gate < 4; gate++) {
-      const int32_t x = 3 * (int32_t)gates[i + gate];
-      gates[i + gate] = (int16_t)(gate == 2 ? sf_tanh_s16(curve, x) : sf_logistic_s16(curve, x));
+      const int32_t *factor = it->factors + 2 * gate;
+      const int32_t term = sf_saturate_s16(sf_rescale_wide(totals[gate], factor[0], factor[1]));
+      gates[gate] = (int16_t)sf_saturate_s16(gates[gate] + term);
     }
   }
 }
 
-SF_FUNCTION void sf_update_units_s8(int8_t *y, int16_t *cell, const int16_t *gates, int32_t units,
-                                    const sf_lstm_scales *scales, const uint16_t *curve) {
+SF_FUNCTION void sf_squash_gates(int16_t *gates, int32_t count, const uint16_t *curve) {
+  for (int32_t i = 0; i < count; i += 4) {
+    SF_UNROLL
+    for (int32_t gate = 0; gate < 4; gate++) {
+      const int32_t x = 3 * (int32_t)gates[i + gate];
+      gates[i + gate] = (int16_t)(gate == 2 ? sf_tanh_at(curve, x) : sf_logistic_at(curve, x));
+    }
+  }
+}
+
+SF_FUNCTION void sf_update_units(void *y, int16_t *cell, const int16_t *gates, int32_t units,
+                                 const sf_lstm_scales *scales, const uint16_t *curve) {
   const int32_t half = (int32_t)1 << scales->cell_bits >> 1;
   for (int32_t unit = 0; unit < units; unit++, gates += 4) {
     const int32_t input = gates[0], forget = gates[1], candidate = gates[2], output = gates[3];
@@ -159,35 +165,40 @@ SF_FUNCTION void sf_update_units_s8(int8_t *y, int16_t *cell, const int16_t *gat
     const int32_t kept = sf_shift_right((forget * cell[unit] + 1) >> 1, 14); /* rounded twice */
     const int32_t sum = sf_clamp(kept + sf_saturate_s16(update), scales->low, scales->high);
     const int32_t argument = (sum * scales->cell_times + half) >> scales->cell_bits;
-    const int32_t shown = sf_tanh_s16(curve, argument);
-    const int32_t hidden = sf_rescale(shown * output, scales->hidden[0], scales->hidden[1]);
+    const int32_t shown = sf_tanh_at(curve, argument);
+    const int32_t steps = sf_rescale(shown * output, scales->hidden[0], scales->hidden[1]);
+    const int32_t hidden = sf_wrapping_add(steps, scales->zero);
     cell[unit] = (int16_t)sum;
-    y[unit] = (int8_t)sf_clamp(sf_wrapping_add(hidden, scales->zero), INT8_MIN, INT8_MAX);
+    if (scales->item_bytes == 1) {
+      ((int8_t *)y)[unit] = (int8_t)sf_clamp(hidden, INT8_MIN, INT8_MAX);
+    } else {
+      ((int16_t *)y)[unit] = (int16_t)sf_saturate_s16(hidden);
+    }
   }
 }
 
-SF_FUNCTION void sf_lstm_s8(const sf_in *in, const sf_out *out, const sf_out *hiddens,
-                            const sf_out *cells, const sf_sequences *shape,
-                            const sf_filters *x_layer, const int16_t *x_weights,
-                            const sf_filters *hidden_layer, const int16_t *hidden_weights,
-                            const int32_t *bias, const sf_lstm_scales *scales,
-                            const uint16_t *curve, void *scratch) {
-  const int32_t units = shape->units;
+SF_FUNCTION void sf_lstm(const sf_in *in, const sf_out *out, const sf_out *hiddens,
+                         const sf_out *cells, const sf_sequences *shape, const int8_t *x_weights,
+                         const int8_t *hidden_weights, const void *bias,
+                         const sf_lstm_scales *scales, const uint16_t *curve, sf_gate_adder *add) {
+  const int32_t units = shape->units, bytes = scales->item_bytes;
+  sf_gate_terms own = {NULL, bias, x_weights, scales->gates, shape->depth, scales->x_zero};
+  sf_gate_terms recurrent = {NULL, NULL, hidden_weights, scales->gates + 8, units, scales->zero};
   for (int32_t n = 0; n < shape->count; n++) {
     const int32_t state = n / shape->run % shape->batches * units;
-    const int8_t *x = (const int8_t *)sf_read(in, 0, 0) + n * shape->depth;
-    int8_t *y = (int8_t *)sf_write(out, 0, 0) + n * units;
-    int8_t *hidden = (int8_t *)sf_write(hiddens, 0, 0) + state;
+    uint8_t *y = (uint8_t *)sf_write(out, 0, 0) + n * units * bytes;
+    uint8_t *hidden = (uint8_t *)sf_write(hiddens, 0, 0) + state * bytes;
     int16_t *cell = (int16_t *)sf_write(cells, 0, 0) + state;
-    for (int32_t unit = 0; unit < units; unit += SF_FILTERS / 4) {
-      const int32_t first = 4 * unit, count = sf_min(4 * units - first, SF_FILTERS);
-      int16_t gates[SF_FILTERS] = {0};
-      sf_add_to_gates_s8(gates, first, count, x, x_layer, x_weights, bias, scales->gates, scratch);
-      sf_add_to_gates_s8(gates, first, count, hidden, hidden_layer, hidden_weights, NULL,
-                         scales->gates + 8, scratch);
-      sf_squash_gates_s8(gates, count, curve);
-      sf_update_units_s8(y + unit, cell + unit, gates, count / 4, scales, curve);
+    own.items = (const uint8_t *)sf_read(in, 0, 0) + n * shape->depth * bytes;
+    recurrent.items = hidden;
+    for (int32_t unit = 0; unit < units; unit += SF_DOTS / 4) {
+      const int32_t first = 4 * unit, count = sf_min(4 * units - first, SF_DOTS);
+      int16_t gates[SF_DOTS] = {0};
+      add(gates, first, count, &own);
+      add(gates, first, count, &recurrent);
+      sf_squash_gates(gates, count, curve);
+      sf_update_units(y + unit * bytes, cell + unit, gates, count / 4, scales, curve);
     }
-    memcpy(hidden, y, (size_t)units);
+    memcpy(hidden, y, (size_t)(units * bytes));
   }
 }

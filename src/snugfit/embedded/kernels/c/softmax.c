@@ -1,6 +1,6 @@
-/* Softmax along the last axis. */
+/* Softmax and its logarithm, along the last axis. */
 
-#include "fixed_point.c"
+#include "curves.c"
 #include "pixels.c"
 
 typedef struct {
@@ -19,16 +19,6 @@ SF_FUNCTION void sf_softmax_f32(const void *from, void *to, int32_t nbytes, cons
     for (int32_t i = 0; i < depth; i++) sum += y[i] = expf((x[i] - most) * beta);
     for (int32_t i = 0; i < depth; i++) y[i] /= sum;
   }
-}
-
-/* 1 / (1 + x), for x from 0 to 1 and both times 2^31, by three of Newton's steps. */
-SF_INLINE int32_t sf_one_over_one_plus(int32_t x) {
-  const int32_t half = (x >> 1) + ((int32_t)1 << 30), one = (int32_t)1 << 29;
-  int32_t y = 1515870810 + sf_high_multiply(half, -1010580540); /* 48/17 - 32/17 half */
-  for (int32_t step = 0; step < 3; step++) {
-    y += 4 * sf_high_multiply(y, one - sf_high_multiply(half, y));
-  }
-  return y < 2 * one ? 2 * y : INT32_MAX;
 }
 
 /* Its params are the depth, the bits of a result, and the last index of the table that follows
@@ -56,6 +46,70 @@ SF_FUNCTION void sf_softmax_s8(const void *from, void *to, int32_t nbytes, const
       } else {
         ((int16_t *)to)[first + i] = (int16_t)y;
       }
+    }
+  }
+}
+
+/* Its params are in halves of words: the depth, a multiplier, and then a shift, the samples of exp
+   from -10 to 0, and those of 1 / (1 + x) from 0 to 1. */
+SF_FUNCTION void sf_softmax_s16(const void *from, void *to, int32_t nbytes, const void *params) {
+  const int16_t *header = (const int16_t *)params, *exps = header + 5, *inverses = exps + 513;
+  const int32_t depth = (int32_t)header[0] * 65536 + (uint16_t)header[1];
+  const int32_t multiplier = (int32_t)header[2] * 65536 + (uint16_t)header[3], shift = header[4];
+  for (int32_t first = 0; first < nbytes / 2; first += depth) {
+    const int16_t *x = (const int16_t *)from + first;
+    int16_t *y = (int16_t *)to + first;
+    int32_t most = INT16_MIN, sum = 0;
+    for (int32_t i = 0; i < depth; i++) most = sf_max(most, x[i]);
+    for (int32_t i = 0; i < depth; i++) {
+      const int32_t exponent = sf_rescale(x[i] - most, multiplier, shift);
+      sum += y[i] = sf_sampled_at(exps, sf_clamp(exponent, -65535, 0) + 32767);
+    }
+    const int32_t bits = 31 - sf_leading_zeros((uint32_t)sum);
+    const int32_t digits = (int32_t)((((uint32_t)sum << (30 - bits)) + 8192) >> 14);
+    const int32_t inverse = sf_sampled_at(inverses, sf_saturate_s16(digits - 98304));
+    for (int32_t i = 0; i < depth; i++) {
+      y[i] = (int16_t)sf_min((((y[i] * inverse) >> (bits - 1)) + 1) >> 1, INT16_MAX);
+    }
+  }
+}
+
+SF_FUNCTION void sf_log_softmax_f32(const void *from, void *to, int32_t nbytes,
+                                    const void *params) {
+  const int32_t depth = *(const int32_t *)params;
+  for (int32_t first = 0; first < nbytes / 4; first += depth) {
+    const float *x = (const float *)from + first;
+    float most = -FLT_MAX, sum = 0;
+    for (int32_t i = 0; i < depth; i++) most = x[i] > most ? x[i] : most;
+    for (int32_t i = 0; i < depth; i++) sum += expf(x[i] - most);
+    sum = logf(sum);
+    for (int32_t i = 0; i < depth; i++) ((float *)to)[first + i] = x[i] - most - sum;
+  }
+}
+
+/* Its params are the depth, a multiplier and a shift from steps to 2^-26ths, the most steps that
+   those hold, and then the last index and the table as for sf_softmax_s8. */
+SF_FUNCTION void sf_log_softmax_s8(const void *from, void *to, int32_t nbytes, const void *params) {
+  const int32_t *header = (const int32_t *)params, *exps = header + 5;
+  const int32_t depth = header[0], multiplier = header[1], shift = header[2];
+  const int32_t radius = header[3], last = header[4];
+  for (int32_t first = 0; first < nbytes; first += depth) {
+    const int8_t *x = (const int8_t *)from + first;
+    int32_t most = INT8_MIN, halvings = 0;
+    uint64_t sum = 0; /* times 2^19, and at least 1 */
+    for (int32_t i = 0; i < depth; i++) most = sf_max(most, x[i]);
+    for (int32_t i = 0; i < depth; i++) {
+      sum += ((uint32_t)exps[sf_min(most - x[i], last)] + 2048) >> 12;
+    }
+    for (; sum > INT32_MAX; sum >>= 1) halvings++;
+    const int32_t logarithm = sf_logarithm((int32_t)sum) + halvings * 46516320; /* log(2) */
+    for (int32_t i = 0; i < depth; i++) {
+      int32_t y = INT8_MIN;
+      if (most - x[i] <= radius) {
+        const int64_t below = (int64_t)logarithm - sf_rescale(x[i] - most, multiplier, shift);
+        y = sf_clamp(127 - (int32_t)((below + 2097152) >> 22), INT8_MIN, INT8_MAX);
+      }
+      ((int8_t *)to)[first + i] = (int8_t)y;
     }
   }
 }

@@ -1,6 +1,6 @@
 /* Ops on one operand, item by item. */
 
-#include "fixed_point.c"
+#include "curves.c"
 #include "pixels.c"
 
 /* Defines an op as a `formula` of `x`, and of the floats `p` that are its params. */
@@ -24,58 +24,97 @@ SF_UNARY(sf_logistic_f32, 1 / (1 + expf(-x)))
 
 SF_UNARY(sf_tanh_f32, tanhf(x))
 
-/* Integer types are named by their bytes. This one is uint8_t. */
-#define SF_UINT8 0
+SF_UNARY(sf_abs_f32, fabsf(x))
 
-SF_INLINE int32_t sf_load_integer(const void *items, int32_t i, int32_t type) {
-  if (type == 1) return ((const int8_t *)items)[i];
-  if (type == 2) return ((const int16_t *)items)[i];
-  return type == SF_UINT8 ? ((const uint8_t *)items)[i] : ((const int32_t *)items)[i];
-}
+SF_UNARY(sf_neg_f32, -x)
 
-SF_INLINE void sf_store_integer(void *items, int32_t i, int32_t type, int32_t value) {
-  if (type <= 1) {
-    ((uint8_t *)items)[i] = (uint8_t)value;
-  } else if (type == 2) {
-    ((int16_t *)items)[i] = (int16_t)value;
-  } else {
-    ((int32_t *)items)[i] = value;
+SF_UNARY(sf_sign_f32, (float)((x > 0) - (x < 0)))
+
+SF_UNARY(sf_floor_f32, floorf(x))
+
+SF_UNARY(sf_ceil_f32, ceilf(x))
+
+SF_UNARY(sf_round_f32, rintf(x))
+
+SF_UNARY(sf_square_f32, x * x)
+
+SF_UNARY(sf_sqrt_f32, sqrtf(x))
+
+SF_UNARY(sf_rsqrt_f32, 1 / sqrtf(x))
+
+SF_UNARY(sf_exp_f32, expf(x))
+
+SF_UNARY(sf_log_f32, logf(x))
+
+SF_UNARY(sf_sin_f32, sinf(x))
+
+SF_UNARY(sf_cos_f32, cosf(x))
+
+SF_UNARY(sf_elu_f32, x < 0 ? expm1f(x) : x)
+
+SF_UNARY(sf_gelu_f32, 0.5f * x * erfcf(x * -0.70710678f))
+
+SF_UNARY(sf_gelu_tanh_f32, 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x))))
+
+/* Defines an op on integers as a `formula` of `x`, and of its params `p`. */
+#define SF_UNARY_INTEGER(name, type, params_type, formula)                                \
+  SF_FUNCTION void name(const void *from, void *to, int32_t nbytes, const void *params) { \
+    const params_type *p = (const params_type *)params;                                   \
+    (void)p;                                                                              \
+    for (int32_t i = 0; i < nbytes / (int32_t)sizeof(type); i++) {                        \
+      const int32_t x = ((const type *)from)[i];                                          \
+      ((type *)to)[i] = (type)(formula);                                                  \
+    }                                                                                     \
   }
+
+SF_UNARY_INTEGER(sf_logical_not, uint8_t, void, !x)
+
+SF_UNARY_INTEGER(sf_abs_s32, int32_t, void, x < 0 ? 0u - (uint32_t)x : (uint32_t)x)
+
+SF_UNARY_INTEGER(sf_neg_s32, int32_t, void, 0u - (uint32_t)x)
+
+SF_UNARY_INTEGER(sf_sign_s32, int32_t, void, (x > 0) - (x < 0))
+
+SF_UNARY_INTEGER(sf_sampled_s16, int16_t, int16_t, sf_sampled_at(p, x))
+
+/* Its params are the scales of its input and its output. */
+SF_UNARY_INTEGER(sf_sqrt_s16, int16_t, float,
+                 sf_clamp_f32(sqrtf((float)sf_max(x, 0) * p[0]) / p[1], 0, INT16_MAX))
+
+/* The factors from 0 up and below 0, each a multiplier and a shift. */
+typedef struct {
+  int32_t factors[4], low, high;
+} sf_slopes;
+
+SF_INLINE int32_t sf_sloped(const sf_slopes *p, int32_t x) {
+  const int32_t *factor = p->factors + 2 * (x < 0);
+  return sf_clamp(sf_rescale(x, factor[0], factor[1]), p->low, p->high);
 }
+
+SF_UNARY_INTEGER(sf_slopes_s16, int16_t, sf_slopes, sf_sloped(p, x))
+
+/* The params of these are a multiplier and a right shift for their argument, and then the curve. */
+SF_INLINE int32_t sf_argument(const uint16_t *p, int32_t x) {
+  return (x * p[0] + (int32_t)((uint32_t)1 << p[1] >> 1)) >> p[1];
+}
+
+SF_UNARY_INTEGER(sf_logistic_s16, int16_t, uint16_t, sf_logistic_at(p + 2, sf_argument(p, x)))
+
+SF_UNARY_INTEGER(sf_tanh_s16, int16_t, uint16_t, sf_tanh_at(p + 2, sf_argument(p, x)))
 
 typedef struct {
-  float scale;
-  int32_t type, zero, low, high;
-} sf_affine_params;
+  int32_t x_zero, multiplier, shift, zero, high;
+} sf_rsqrt_params;
 
-SF_FUNCTION void sf_from_float(const void *from, void *to, int32_t nbytes, const void *params) {
-  const sf_affine_params p = *(const sf_affine_params *)params;
-  const float low = (float)(p.low - p.zero), high = (float)(p.high - p.zero);
-  for (int32_t i = 0; i < nbytes / 4; i++) {
-    const float x = ((const float *)from)[i] / p.scale;
-    const float steps = x > high ? high : x > low ? x : low; /* NaN is the least */
-    /* Twice it, cut to an integer, is odd where it rounds away from zero. */
-    const int32_t twice = (int32_t)(2 * steps);
-    sf_store_integer(to, i, p.type, twice - twice / 2 + p.zero);
-  }
+/* It is the greatest result for 0, and also below that, where TFLite Micro stops. */
+SF_FUNCTION int32_t sf_rsqrt_at(const sf_rsqrt_params *p, int32_t x) {
+  int32_t shift;
+  if (x <= p->x_zero) return p->high;
+  const int32_t multiplier = sf_inverse_root(x - p->x_zero, &shift);
+  const int32_t y = sf_rescale(sf_rescale(1, multiplier, shift + 20), p->multiplier, p->shift);
+  return sf_clamp(sf_wrapping_add(y, p->zero), -p->high - 1, p->high);
 }
 
-SF_FUNCTION void sf_to_float(const void *from, void *to, int32_t nbytes, const void *params) {
-  const sf_affine_params p = *(const sf_affine_params *)params;
-  for (int32_t i = 0, count = nbytes / sf_max(p.type, 1); i < count; i++) {
-    ((float *)to)[i] = (float)(sf_load_integer(from, i, p.type) - p.zero) * p.scale;
-  }
-}
+SF_UNARY_INTEGER(sf_rsqrt_s8, int8_t, sf_rsqrt_params, sf_rsqrt_at(p, x))
 
-typedef struct {
-  int32_t from_type, from_zero, multiplier, shift, type, zero, low, high;
-} sf_convert_params;
-
-SF_FUNCTION void sf_convert(const void *from, void *to, int32_t nbytes, const void *params) {
-  const sf_convert_params p = *(const sf_convert_params *)params;
-  for (int32_t i = 0, count = nbytes / sf_max(p.from_type, 1); i < count; i++) {
-    const int32_t x = (int32_t)((int64_t)sf_load_integer(from, i, p.from_type) - p.from_zero);
-    const int32_t y = sf_wrapping_add(sf_rescale(x, p.multiplier, p.shift), p.zero);
-    sf_store_integer(to, i, p.type, sf_clamp(y, p.low, p.high));
-  }
-}
+SF_UNARY_INTEGER(sf_rsqrt_s16, int16_t, sf_rsqrt_params, sf_rsqrt_at(p, x))
