@@ -15,7 +15,7 @@ SAMPLE := tests/training/test_meaning.py tests/tiling/test_rules.py tests/paging
 	-k "least_budget and both and not (compiled or metadata) \
 	or op_in_tiles and (norm or attention) or a_scaler_skips or accumulation_and_clipping"
 
-.PHONY: demo test test-slow test-all test-cuda test-oldest lint bench gpu-check
+.PHONY: demo test test-slow test-all test-cuda test-oldest test-litert lint bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/python examples/micrograph.py
@@ -39,7 +39,11 @@ test-cuda: .venv/.ready
 test-oldest: .venv-oldest/.ready
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(OPTIONS) -m "not slow and not gpu"
 
-test-all: test test-slow test-cuda
+# From PyTorch to C. The converter holds other packages at old versions, so it has its own too.
+test-litert: .venv-litert/.ready
+	OMP_NUM_THREADS=1 .venv-litert/bin/python -m pytest -q tests/embedded/test_litert.py
+
+test-all: test test-slow test-cuda test-litert
 	$(PYTEST) -m slowest
 
 lint: .venv/.ready
@@ -82,4 +86,10 @@ gpu-check:
 .venv-oldest/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --editable ".[test]" torch==2.11.0 torchvision==0.26.0
+	touch $@
+
+.venv-litert/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-litert
+	.venv-litert/bin/python -m pip install --quiet --editable ".[litert]" torch==2.14.1 \
+		pytest scikit-learn tflite-micro
 	touch $@
