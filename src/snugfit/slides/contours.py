@@ -1,9 +1,10 @@
-"""Reads the polygons of a GeoJSON file, and draws them."""
+"""Reads the polygons of QuPath's or other GeoJSON and of ASAP's XML, and draws them."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,33 +16,33 @@ from snugfit.units import MiB
 
 Ring = NDArray[np.float64]  # points x 2
 
-CONTOUR_SUFFIXES = ".json", ".geojson"
+CONTOUR_SUFFIXES = ".json", ".geojson", ".xml"
 
 _LARGEST_FILE = 256 * MiB
 _QUPATH_PROPERTIES = {"objectType", "object_type", "isLocked", "classification"}
 _WITHOUT_AREA = "Point", "MultiPoint", "LineString", "MultiLineString"
+_ASAP_WITHOUT_AREA = "Dot", "PointSet", "Measurement"
+_CLASS_PROPERTIES = "classification", "class", "class_name", "label"
 
 
 class Polygon(NamedTuple):
     rings: list[Ring]  # the outline, and then the holes
-    is_from_qupath: bool
+    is_from_qupath: bool = False
+    name: str = ""  # of its class, if it has one
 
 
 def read_polygons(path: Path) -> list[Polygon]:
     if path.stat().st_size > _LARGEST_FILE:
         raise InputError(f"it is larger than {_LARGEST_FILE // MiB} MiB")
-    try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        return list(_polygons(document, False))
-    except InputError:
-        raise
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise InputError(f"it is neither GeoJSON nor a picture ({error})") from None
+    shapes = (_asap_shapes if path.suffix.lower() == ".xml" else _geojson_shapes)(path)
+    if shapes and not any(shapes):
+        raise InputError("it has only points and open lines, which enclose nothing")
+    return list(filter(None, shapes))
 
 
 def drawn(polygons: list[Polygon], slide: Size, bounds: Rect | None, size: Size) -> Image.Image:
     """Returns a picture of `size` that covers the slide, and is 255 inside the polygons."""
-    mask, origin = Image.new("L", size), _origin(polygons, bounds)
+    mask, origin = Image.new("L", size), origin_of(polygons, bounds)
     for polygon in polygons:
         rings = [(ring + origin) * np.divide(size, slide) - 0.5 for ring in polygon.rings]
         corner = np.floor(rings[0].min(0)).clip(0, size).astype(int)
@@ -55,7 +56,7 @@ def drawn(polygons: list[Polygon], slide: Size, bounds: Rect | None, size: Size)
     return mask
 
 
-def _origin(polygons: list[Polygon], bounds: Rect | None) -> tuple[int, int]:
+def origin_of(polygons: list[Polygon], bounds: Rect | None) -> tuple[int, int]:
     """Returns the level-0 pixel that the coordinates count from.
 
     QuPath counts from the corner of the scanned area, unless it was told not to crop, and most
@@ -105,28 +106,70 @@ def _is_point(item: Any) -> bool:
     return isinstance(item, list) and len(item) >= 2
 
 
-def _polygons(item: Any, is_from_qupath: bool) -> Iterator[Polygon]:
-    """Points and open lines enclose nothing, and are passed over."""
+def _asap_shapes(path: Path) -> list[Polygon | None]:
+    try:
+        root = ElementTree.parse(path).getroot()
+    except ElementTree.ParseError as error:
+        raise InputError(f"it is not XML ({error})") from None
+    if root.tag != "ASAP_Annotations":
+        raise InputError(f"it is not ASAP's XML: it starts with {root.tag!r}. Export GeoJSON.")
+    return list(map(_asap_polygon, root.iter("Annotation")))
+
+
+def _asap_polygon(annotation: ElementTree.Element) -> Polygon | None:
+    corners = sorted(annotation.iter("Coordinate"), key=lambda it: int(it.get("Order", 0)))
+    if annotation.get("Type") in _ASAP_WITHOUT_AREA or len(corners) < 3:
+        return None
+    # ASAP writes the decimal mark of the user's language.
+    points = [[corner.get(axis, "").replace(",", ".") for axis in "XY"] for corner in corners]
+    group = annotation.get("PartOfGroup", "None")
+    return Polygon([_ring(points)], name="" if group == "None" else group)
+
+
+def _geojson_shapes(path: Path) -> list[Polygon | None]:
+    try:
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return list(_shapes(document, Polygon([])))
+    except InputError:
+        raise
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise InputError(f"it is neither GeoJSON nor a picture ({error})") from None
+
+
+def _shapes(item: Any, feature: Polygon) -> Iterator[Polygon | None]:
+    """Yields polygons with the properties of `feature`, and None for points and open lines."""
     match item:
         case [*members] | {"features": [*members]} | {"geometries": [*members]}:
             for member in members:
-                yield from _polygons(member, is_from_qupath)
+                yield from _shapes(member, feature)
         case {"geometry": geometry}:
-            properties = item.get("properties")
-            is_marked = isinstance(properties, dict) and bool(_QUPATH_PROPERTIES & {*properties})
-            yield from _polygons(geometry, is_marked or item.get("id") == "PathAnnotationObject")
+            given = item.get("properties")
+            properties = given if isinstance(given, dict) else {}
+            is_marked = bool(_QUPATH_PROPERTIES & {*properties})
+            is_from_qupath = is_marked or item.get("id") == "PathAnnotationObject"
+            yield from _shapes(geometry, Polygon([], is_from_qupath, _class_name(properties)))
         case {"type": "Polygon", "coordinates": [*rings]}:
             if rings:
-                yield Polygon(list(map(_ring, rings)), is_from_qupath)
+                yield feature._replace(rings=list(map(_ring, rings)))
         case {"type": "MultiPolygon" | "MultiLineString" as kind, "coordinates": [*parts]}:
             for part in parts:
-                single = {"type": kind.removeprefix("Multi"), "coordinates": part}
-                yield from _polygons(single, is_from_qupath)
+                yield from _shapes(
+                    {"type": kind.removeprefix("Multi"), "coordinates": part}, feature
+                )
         case {"type": "LineString", "coordinates": [first, _, _, *_, last]} if first == last:
-            yield Polygon([_ring(item["coordinates"])], is_from_qupath)
+            yield feature._replace(rings=[_ring(item["coordinates"])])
         case {"type": kind} if kind in _WITHOUT_AREA:
-            pass
+            yield None
         case None:  # a feature with no geometry
             pass
         case _:
             raise InputError(f"{json.dumps(item)[:80]} is not a GeoJSON feature or geometry")
+
+
+def _class_name(properties: dict[str, Any]) -> str:
+    match next((properties[key] for key in _CLASS_PROPERTIES if key in properties), None):
+        case {"names": [*parts]}:  # one of QuPath's derived classes
+            return ": ".join(map(str, parts))
+        case {"name": name} | (str() | int() as name):
+            return "" if name is None else str(name)
+    return ""

@@ -1,0 +1,1 @@
+"""Segmentation of whole slides: `snugfit slides segment`."""
