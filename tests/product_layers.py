@@ -13,6 +13,8 @@ ACTIVATIONS = "NONE", "RELU", "RELU6", "RELU_N1_TO_1"
 def activations(rng, shape, dtype, scale=None, zero=None):
     if dtype == "float32":
         return tensor(shape)
+    if dtype == "int16":
+        return tensor(shape, dtype, scale=scale or rng.uniform(1e-4, 2e-4))
     if zero is None:
         zero = rng.choice([-128, 127, *rng.integers(-40, 40, 4)])
     return tensor(shape, dtype, scale=scale or rng.uniform(0.02, 0.05), zero=zero)
@@ -102,21 +104,28 @@ def _window(x, taps, stride, dilation, padding):
 def _product(
     rng, op, x, shape, output_shape, options, *,
     axis=0, bias=True, per_channel=True, activation="NONE", weight_zero=0, gain=1, zero=None,
+    int4=False, bias_type=None,
 ):  # fmt: skip
     count = shape[axis]
     spread = 1 / sqrt(prod(shape) // count)
     output = activations(rng, output_shape, x.dtype, zero=zero)
-    weights = random_array(rng, shape, x.dtype)
+    weight_type = "float32" if x.dtype == "float32" else "int4" if int4 else "int8"
+    weights = random_array(rng, shape, weight_type)
     if x.dtype == "float32":
         operands = constant(weights * np.float32(spread)), constant(random_array(rng, count))
     else:
         gain *= output.quantization.scales[0] / x.quantization.scales[0]
         scales = np.float32(
-            rng.uniform(0.3, 1.2, count if per_channel else 1) * gain * spread / 150
+            rng.uniform(0.3, 1.2, count if per_channel else 1)
+            * gain
+            * spread
+            / (9 if int4 else 150)
         )
-        added = (rng.normal(0, 2000, count) / spread).astype(np.int32)
+        size = 2000 * (256 if x.dtype == "int16" else 1) / (16 if int4 else 1)
+        bias_type = bias_type or ("int64" if x.dtype == "int16" else "int32")
+        added = (rng.normal(0, size, count) / spread).astype(bias_type)
         operands = (
-            constant(weights, scale=scales, zero=weight_zero, axis=axis),
+            constant(weights, weight_type, scale=scales, zero=weight_zero, axis=axis),
             constant(added, scale=scales * np.float32(x.quantization.scales[0])),
         )
     options = {**options, "fused_activation_function": activation}
@@ -159,29 +168,29 @@ def _count(rng):
     return int(rng.choice([1, 2, 3, 4, 5, 7, 8, 10, 16, 19, 33, 38, 67]))
 
 
-def random_conv(rng, dtype):
+def random_conv(rng, dtype, **more):
     groups = int(rng.choice([1, 1, 1, 2, 3]))
     x, window = _sliding(rng, dtype, groups * _count(rng))
-    return conv(rng, x, groups * _count(rng), groups=groups, **window, **_extras(rng))
+    return conv(rng, x, groups * _count(rng), groups=groups, **window, **_extras(rng) | more)
 
 
-def random_depthwise(rng, dtype):
+def random_depthwise(rng, dtype, **more):
     x, window = _sliding(rng, dtype, _count(rng))
     multiplier = int(rng.choice([1, 1, 1, 1, 2, 3, 8]))
-    return depthwise(rng, x, multiplier=multiplier, **window, **_extras(rng))
+    return depthwise(rng, x, multiplier=multiplier, **window, **_extras(rng) | more)
 
 
-def random_transpose_conv(rng, dtype):
+def random_transpose_conv(rng, dtype, **more):
     x, padding = _image(rng, dtype, _count(rng)), str(rng.choice(["SAME", "VALID"]))
     window = {"stride": _pair(rng, 3), "padding": padding, "spare": int(rng.integers(3))}
-    return transpose_conv(rng, x, _count(rng), _pair(rng, 4), **window, **_extras(rng))
+    return transpose_conv(rng, x, _count(rng), _pair(rng, 4), **window, **_extras(rng) | more)
 
 
-def random_dense(rng, dtype):
+def random_dense(rng, dtype, **more):
     outer = rng.integers(1, 5, rng.integers(1, 4)).tolist()
     x = activations(rng, (*outer, rng.choice([_count(rng), 130])), dtype)
     form = [{}, {"keep": True}, {"depth": x.size}, {"depth": prod(x.shape[-2:])}][rng.integers(4)]
-    return dense(rng, x, _count(rng), **form, **_extras(rng))
+    return dense(rng, x, _count(rng), **form, **_extras(rng) | more)
 
 
 def random_pool(rng, dtype):

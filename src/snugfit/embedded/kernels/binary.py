@@ -15,7 +15,12 @@ from snugfit.embedded.kernels.checks import (
 )
 from snugfit.embedded.kernels.folding import is_foldable
 from snugfit.embedded.kernels.lines import Walk, domain_of, nest_of, shared_axes
-from snugfit.embedded.kernels.quantized import ACTIVATIONS, activation_range, quantize_multiplier
+from snugfit.embedded.kernels.quantized import (
+    ACTIVATIONS,
+    SUFFIXES,
+    activation_range,
+    quantize_multiplier,
+)
 from snugfit.embedded.kernels.sums import sum_of
 from snugfit.embedded.kernels.table import register_folding, register_kernel
 from snugfit.embedded.network import Array, Layer, Tensor
@@ -27,14 +32,14 @@ _FORMULAS = {
     "MAXIMUM": np.maximum,
     "MINIMUM": np.minimum,
 }
-_SUFFIXES = {"int8": "s8", "int32": "s32", "float32": "f32"}
+_QUANTIZED = "int8", "int16"
 
 
 @register_kernel(*_FORMULAS, "PRELU")
 def binary(layer: Layer) -> Kernel:
-    a, b, y = _tensors(layer, ("int8", "float32") if layer.op == "PRELU" else tuple(_SUFFIXES))
+    a, b, y = _tensors(layer, (*_QUANTIZED, "float32") if layer.op == "PRELU" else tuple(SUFFIXES))
     require(y.size, "its output is empty")
-    function = f"sf_{layer.op.lower()}_{_SUFFIXES[y.dtype]}"
+    function = f"sf_{layer.op.lower()}_{SUFFIXES[y.dtype]}"
     params: Array | Struct
     if not _has_scales(layer):
         params = _limits(layer)
@@ -47,7 +52,10 @@ def binary(layer: Layer) -> Kernel:
     nest, tracks = nest_of(y.shape, Walk.straight(y), walks, axes)
     return Kernel(
         f"sf_each_line($in0, $a, $in1, $b, $out0, $nest, $part, {function}, $params);",
-        tuple(read._replace(itemwise=read.tensor.size == y.size) for read, _ in tracks),
+        tuple(
+            read._replace(itemwise=read.tensor.nbytes == y.nbytes and read.tensor.size == y.size)
+            for read, _ in tracks
+        ),
         (y,),
         domain_of(y, axes),
         {"a": tracks[0][1], "b": tracks[1][1], "nest": nest, "params": params},
@@ -59,7 +67,7 @@ def binary(layer: Layer) -> Kernel:
 def folded(layer: Layer) -> list[Array] | None:
     if not is_foldable(layer):
         return None
-    a, b, _ = _tensors(layer, (*_SUFFIXES, "int64"))
+    a, b, _ = _tensors(layer, (*SUFFIXES, "int64"))
     if a.data is None or b.data is None or _has_scales(layer):
         return None
     with np.errstate(all="ignore"):
@@ -68,7 +76,11 @@ def folded(layer: Layer) -> list[Array] | None:
 
 def _tensors(layer: Layer, types: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
     (a, b), y = operands(layer, 2), result(layer)
-    common_type(a, b, y, among=types)
+    if layer.op == "PRELU" and y.dtype == "int16":
+        common_type(a, y, among=types)
+        require(b.dtype == "int8", f"its slopes are {b.dtype}, not int8")
+    else:
+        common_type(a, b, y, among=types)
     sizes = list(zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1))[::-1]
     require(
         all(m == n or 1 in (m, n) for m, n in sizes),
@@ -81,7 +93,7 @@ def _tensors(layer: Layer, types: tuple[str, ...]) -> tuple[Tensor, Tensor, Tens
 def _has_scales(layer: Layer) -> bool:
     """Returns whether the op rescales its operands. TFLite Micro compares stored numbers, whatever
     they stand for."""
-    return result(layer).dtype == "int8" and layer.op not in ("MAXIMUM", "MINIMUM")
+    return result(layer).dtype in _QUANTIZED and layer.op not in ("MAXIMUM", "MINIMUM")
 
 
 def _activation(layer: Layer) -> str:
@@ -95,7 +107,7 @@ def _limits(layer: Layer) -> Array:
         is_clamped = layer.op in ("ADD", "SUB", "MUL")
         limits = activation_range(activation, y) if is_clamped else (-np.inf, np.inf)
         return np.array(limits, y.dtype)
-    is_plain = y.dtype == "int8" or not any(it.quantization for it in (*layer.operands, y))
+    is_plain = y.dtype in _QUANTIZED or not any(it.quantization for it in (*layer.operands, y))
     require(is_plain, f"its {y.dtype} tensors are quantised")
     require(activation in ACTIVATIONS, f"its fused activation {activation} is not supported")
     require(
@@ -119,5 +131,7 @@ def _product_params(layer: Layer, a: Tensor, b: Tensor, y: Tensor) -> Struct:
         "kept": quantize_multiplier(a_scale / scale if layer.op == "PRELU" else 0),
     }
     low, high = _bounds(layer)
+    is_symmetric = y.dtype == "int8" or layer.op == "PRELU" or not (a_zero or b_zero)
+    require(is_symmetric, "its int16 tensors have a zero point")
     numbers = {"a_zero": a_zero, "b_zero": b_zero, "zero": zero, "low": low, "high": high}
     return Struct("sf_product_params", {**factors, **numbers})

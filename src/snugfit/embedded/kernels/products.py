@@ -15,8 +15,13 @@ from snugfit.embedded.kernels.filters import (
     float_layer,
     interleaved,
     padded,
+)
+from snugfit.embedded.kernels.integer_filters import (
+    Gathering,
+    by_tap,
+    gathering_for,
+    is_wide,
     paired,
-    scaling,
 )
 from snugfit.embedded.kernels.table import register_kernel
 from snugfit.embedded.kernels.windows import Axis, Window, sliding, transposed
@@ -24,7 +29,7 @@ from snugfit.embedded.network import Layer, Tensor
 
 LISTED_TAPS = 15  # SF_LISTED_TAPS
 PLACES = "$in0, $out0, $part, $window"
-SCALING = "$bias, $factors, $scaling"
+INTEGERS = "$layer, $weights, $bias, $factors"
 
 
 @register_kernel("CONV_2D")
@@ -87,11 +92,13 @@ def fully_connected(layer: Layer) -> Kernel:
     filters = filters._replace(weights=filters.weights.reshape(count, 1, 1, depth))
     if len(filters.factors) == 1:  # no other op heeds the zero point of its weights
         filters = filters._replace(weight_zero=scale_and_zero(weights)[1])
+    require(source.dtype != "int16" or not filters.weight_zero, "its weights have a zero point")
     rows, _ = grid_of(source if source.shape[-1:] == (depth,) else output)
     columns = vectors // rows
-    kernel = _convolution(filters, Window(Axis(rows, rows), Axis(columns, columns)), 1)
+    window = Window(Axis(rows, rows), Axis(columns, columns))
+    kernel = _convolution(filters, window, 1)
     if vectors == 1 and grid_of(source)[0] > 1:
-        return replace(kernel, totals=_dense_totals(filters))
+        return replace(kernel, totals=_dense_totals(filters, window))
     return kernel
 
 
@@ -104,23 +111,33 @@ def _convolution(filters: Filters, window: Window, groups: int) -> Kernel:
     if window.is_turned:
         filters = filters._replace(weights=filters.weights.swapaxes(1, 2))
     count, height, width, depth = filters.weights.shape
-    is_depthwise, scratch = groups == count > 1 and depth == 1, 0
-    by_tap = np.moveaxis(filters.weights, 0, -1)
+    is_depthwise, is_float = groups == count > 1 and depth == 1, filters.output.dtype == "float32"
+    is_pointwise = groups == 1 and window.rows.is_identity and window.columns.is_identity
     constants: Constants
-    if is_depthwise and filters.is_int8:
-        zero = scale_and_zero(filters.source)[1]
-        code = f"sf_depthwise_s8({PLACES}, {zero}, $weights, {SCALING}, $scratch);"
-        constants = {"weights": by_tap, **scaling(filters)}
-        scratch = 8 * (min(height * width, LISTED_TAPS) + 1)
-    elif is_depthwise:
+    scratch = 0
+    if is_float and is_depthwise:
         code = f"sf_depthwise_f32({PLACES}, $layer, $weights, $bias);"
-        constants = {"layer": float_layer(filters, groups), "weights": by_tap, "bias": filters.bias}
-    elif filters.is_int8:
-        code = f"sf_conv_s8({PLACES}, $layer, $weights, {SCALING}, $scratch);"
-        constants, scratch = paired(filters, groups)
-    else:
+        weights = np.moveaxis(filters.weights, 0, -1)
+        constants = {
+            "layer": float_layer(filters, groups),
+            "weights": weights,
+            "bias": filters.bias,
+        }
+    elif is_float:
         code = f"sf_conv_f32({PLACES}, $layer, $weights, $bias);"
         constants = interleaved(filters, groups)
+    elif is_depthwise and not is_wide(filters):
+        constants, add, finish = by_tap(filters)
+        code = f"sf_depthwise({PLACES}, {INTEGERS}, {add}, {finish}, $scratch);"
+        scratch = 8 * (min(height * width, LISTED_TAPS) + 1)
+    elif is_pointwise:
+        constants, add, finish = paired(filters, groups, window, Gathering())
+        code = f"sf_dense($in0, $out0, $part, {INTEGERS}, {add}, {finish});"
+    else:
+        gathering = gathering_for(filters, groups, window)
+        constants, add, finish = paired(filters, groups, window, gathering)
+        code = f"sf_conv({PLACES}, {INTEGERS}, {add}, {finish}, $scratch);"
+        scratch = gathering.gathered * gathering.room
     return Kernel(
         code,
         (window.read(filters.source),),
@@ -132,14 +149,14 @@ def _convolution(filters: Filters, window: Window, groups: int) -> Kernel:
     )
 
 
-def _dense_totals(filters: Filters) -> Totals:
+def _dense_totals(filters: Filters, window: Window) -> Totals:
     grid, count = grid_of(filters.source), len(filters.bias)
     box, out = f"$totals, $in0, $part, {grid[1]}, $layer, $weights", "sf_write($out0, 0, 0)"
-    if filters.is_int8:
-        nbytes = 4 * len(padded(filters.bias, 4))
-        start, add = f"memcpy($totals, $bias, {nbytes});", f"sf_dense_add_s8({box}, $scratch);"
-        totals = f"(const int32_t *)$totals, {count}"
-        finish = f"sf_requantize((int8_t *){out}, {totals}, $factors, $scaling);"
+    if filters.output.dtype != "float32":
+        _, multiply, requantize = paired(filters, 1, window, Gathering())
+        nbytes = 4 * (1 + is_wide(filters)) * len(padded(filters.bias, 4))
+        start, add = f"memcpy($totals, $bias, {nbytes});", f"sf_dense_add({box}, {multiply});"
+        finish = f"sf_dense_finish({out}, $totals, $layer, $factors, {requantize});"
     else:
         nbytes = 4 * len(padded(filters.bias, LANES))
         start, add = f"memset($totals, 0, {nbytes});", f"sf_dense_add_f32({box});"

@@ -15,25 +15,20 @@ from snugfit.embedded.kernels.checks import (
     result,
     scale_and_zero,
 )
-from snugfit.embedded.kernels.quantized import FLOAT_MAX, activation_range, quantize_multiplier
+from snugfit.embedded.kernels.quantized import (
+    FLOAT_MAX,
+    SUFFIXES,
+    activation_range,
+    quantize_multiplier,
+)
 from snugfit.embedded.kernels.table import register_kernel
 from snugfit.embedded.kernels.windows import sliding
-from snugfit.embedded.network import Layer, Tensor
+from snugfit.embedded.network import Array, Layer, Tensor
 from snugfit.graph.access import Span
 
 MOST_SUMMED = 2**23  # so that a sum of int8 items, less their zero points, fits an int32
 FOLDS = {"MAX_POOL_2D": "max", "REDUCE_MAX": "max", "REDUCE_MIN": "min"}  # the others sum
-INITIAL = {"sum": (0, 0.0), "max": (-128, -FLOAT_MAX), "min": (127, FLOAT_MAX)}
-OPTIONAL_FIELDS = (
-    "offset",
-    "multiplier",
-    "shift",
-    "zero",
-    "low_s8",
-    "high_s8",
-    "low_f32",
-    "high_f32",
-)
+OPTIONAL_FIELDS = "offset", "multiplier", "shift", "zero", "low", "high", "low_f32", "high_f32"
 
 
 class Reducer(NamedTuple):
@@ -42,6 +37,7 @@ class Reducer(NamedTuple):
     fold: str
     finish: str
     channels: int
+    total_bytes: int
     struct: Struct
 
     def totals(self, grid: Grid, used: Grid, repeats: int = 1) -> Totals:
@@ -50,7 +46,7 @@ class Reducer(NamedTuple):
         sizes, count = f"{used[0]}, {used[1]}, {repeats}, {self.channels}", prod(used) * repeats
         return Totals(
             grid,
-            4 * self.channels,
+            self.total_bytes * self.channels,
             f"sf_start_totals($totals, {self.channels}, $reduction);",
             f"sf_fold_box($totals, $in0, $part, {sizes}, {self.fold});",
             f"{self.finish}(sf_write($out0, 0, 0), $totals, {self.channels}, {count}, $reduction);",
@@ -135,29 +131,37 @@ def _alternating(axes: list[tuple[int, bool]]) -> list[int]:
 
 
 def _reducer(layer: Layer, source: Tensor, output: Tensor, channels: int, count: int) -> Reducer:
-    is_int8, fold = common_type(source, output) == "int8", FOLDS.get(layer.op, "sum")
+    dtype = common_type(source, output, among=("int8", "int16", "float32"))
+    fold, is_float = FOLDS.get(layer.op, "sum"), dtype == "float32"
     finish = "average" if layer.op in ("AVERAGE_POOL_2D", "MEAN") else "total"
     activation = layer.options.get("fused_activation_function", "NONE")
     low, high = activation_range(activation, output)
-    if not is_int8 and "POOL" not in layer.op:  # only a pool clamps an infinity
+    if is_float and "POOL" not in layer.op:  # only a pool clamps an infinity
         low, high = -inf, inf
+    initial = _initial(fold, dtype)
     fields: dict[str, float] = dict.fromkeys(OPTIONAL_FIELDS, 0)
-    fields |= {"item_bytes": source.itemsize, "channels": channels}
-    if is_int8:
-        require(count <= MOST_SUMMED, f"it reduces {count} items to one, over {MOST_SUMMED}")
-        fields |= {"initial": INITIAL[fold][0], "low_s8": low, "high_s8": high}
-    else:
-        initial = int(np.float32(INITIAL[fold][1]).view(np.int32))
-        fields |= {"initial": initial, "low_f32": low, "high_f32": high}
-    if is_int8 and layer.op in ("MEAN", "SUM"):
+    fields |= {"item_bytes": source.itemsize, "total_bytes": initial.itemsize, "channels": channels}
+    fields |= {"initial": int(initial.repeat(4).view(np.int32)[0])}
+    fields |= {"low_f32": low, "high_f32": high} if is_float else {"low": low, "high": high}
+    require(
+        is_float or count <= MOST_SUMMED, f"it reduces {count} items to one, over {MOST_SUMMED}"
+    )
+    if not is_float and layer.op in ("MEAN", "SUM"):
         finish = "rescaled"
         fields |= _rescaling(source, output, count if layer.op == "MEAN" else 1)
-    elif is_int8 and layer.op.startswith("REDUCE"):
+    elif not is_float and layer.op.startswith("REDUCE"):
         is_alike = scale_and_zero(source) == scale_and_zero(output)
         require(is_alike, "its input and output need one scale and zero point")
-    suffix = "s8" if is_int8 else "f32"
-    functions = f"sf_fold_{fold}_{suffix}", f"sf_finish_{finish}_{suffix}"
-    return Reducer(*functions, channels, Struct("sf_reduction", fields))
+    functions = f"sf_fold_{fold}_{SUFFIXES[dtype]}", f"sf_finish_{finish}_{SUFFIXES[dtype]}"
+    return Reducer(*functions, channels, initial.itemsize, Struct("sf_reduction", fields))
+
+
+def _initial(fold: str, dtype: str) -> Array:
+    """Returns the first value of a total, in the type of totals."""
+    if dtype == "float32":
+        return np.array([{"sum": 0, "max": -FLOAT_MAX, "min": FLOAT_MAX}[fold]], dtype)
+    value = {"sum": 0, "max": np.iinfo(dtype).min, "min": np.iinfo(dtype).max}[fold]
+    return np.array([value], "int8" if dtype == "int8" and fold != "sum" else "int32")
 
 
 def _rescaling(source: Tensor, output: Tensor, divisor: int) -> dict[str, int]:

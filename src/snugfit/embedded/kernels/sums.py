@@ -1,8 +1,8 @@
-"""ADD and SUB in int8.
+"""ADD and SUB in int8 and int16.
 
-TFLite Micro rescales each term and then their sum, and rounds up to six times. Nearly always, one
-linear function that is rounded once has the same results. That is found here, and tried on all
-65,536 pairs of inputs.
+TFLite Micro rescales each term and then their sum, and rounds up to six times. In int8, nearly
+always one linear function that is rounded once has the same results. That is found here, and tried
+on all 65,536 pairs of inputs.
 """
 
 import math
@@ -11,10 +11,10 @@ import numpy as np
 
 from snugfit.embedded.kernel import Struct
 from snugfit.embedded.kernels.checks import require, scale_and_zero
-from snugfit.embedded.kernels.quantized import quantize_multiplier, rescale
+from snugfit.embedded.kernels.quantized import SUFFIXES, quantize_multiplier, rescale
 from snugfit.embedded.network import Array, Tensor
 
-_TERM_BITS = 20  # that a term is shifted by before it is rescaled
+_TERM_BITS = {"int8": 20, "int16": 15}  # that a term is shifted by before it is rescaled
 _LOW_BITS = 15  # of a linear function's coefficients, which are kept in two parts
 _STEEPEST = 32  # a slope up to this keeps results within 16 bits before they are clamped
 
@@ -22,23 +22,25 @@ _STEEPEST = 32  # a slope up to this keeps results within 16 bits before they ar
 def sum_of(a: Tensor, b: Tensor, sign: int, y: Tensor, low: int, high: int) -> tuple[str, Struct]:
     """Returns the C function for `a + sign * b`, and its params."""
     (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = map(scale_and_zero, (a, b, y))
-    common = 2 * max(a_scale, b_scale)
+    is_symmetric = y.dtype == "int8" or not (a_zero or b_zero)
+    require(is_symmetric, "its int16 tensors have a zero point")
+    common, unit = 2 * max(a_scale, b_scale), 2 ** _TERM_BITS[y.dtype]
     require(
-        common < scale * 2**_TERM_BITS,
-        "the scale of its output is far too fine for those of its inputs",
+        common < scale * unit, "the scale of its output is far too fine for those of its inputs"
     )
-    reals = a_scale / common, b_scale / common, common / (2**_TERM_BITS * scale)
+    reals = a_scale / common, b_scale / common, common / (unit * scale)
     a_factor, b_factor, factor = map(quantize_multiplier, reals)
-
-    stored = np.arange(-128, 128)
-    a_terms = rescale((stored - a_zero) << _TERM_BITS, *a_factor)
-    b_terms = rescale((stored - b_zero) << _TERM_BITS, *b_factor)
-    results = (rescale(np.add.outer(a_terms, sign * b_terms), *factor) + zero).clip(low, high)
-    if linear := _linear(results, (a_scale / scale, sign * b_scale / scale), low, high):
-        return "sf_linear_s8", linear
+    if y.dtype == "int8":
+        stored = np.arange(-128, 128)
+        a_terms = rescale((stored - a_zero) * unit, *a_factor)
+        b_terms = rescale((stored - b_zero) * unit, *b_factor)
+        results = (rescale(np.add.outer(a_terms, sign * b_terms), *factor) + zero).clip(low, high)
+        if linear := _linear(results, (a_scale / scale, sign * b_scale / scale), low, high):
+            return "sf_linear_s8", linear
     factors = {"a_factor": a_factor, "b_factor": b_factor, "factor": factor}
-    numbers = {"a_zero": a_zero, "b_zero": b_zero, "sign": sign, "zero": zero}
-    return "sf_add_s8", Struct("sf_sum_params", {**factors, **numbers, "low": low, "high": high})
+    numbers = {"a_zero": a_zero, "b_zero": b_zero, "unit": unit, "sign": sign, "zero": zero}
+    params = Struct("sf_sum_params", {**factors, **numbers, "low": low, "high": high})
+    return f"sf_add_{SUFFIXES[y.dtype]}", params
 
 
 def _linear(results: Array, slopes: tuple[float, float], low: int, high: int) -> Struct | None:

@@ -27,6 +27,15 @@ class Axis(NamedTuple):
     def reach(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
+    @property
+    def is_identity(self) -> bool:
+        return self.taps == self.spread == 1 and self.results == self.size
+
+    @property
+    def meets_padding(self) -> bool:
+        end = (self.results - 1) * self.stride - self.padding + self.reach
+        return self.padding > 0 or self.spread > 1 or end > self.size
+
     def span(self, axis: int) -> Span:
         low, high = self.spread - 1 - self.padding, self.reach - 1 - self.padding
         return Span(axis, self.stride, self.spread, low, high)
@@ -51,6 +60,8 @@ class Window:
     def struct(self) -> Struct:
         names = "size", "taps", "stride", "dilation", "spread", "padding"
         pairs = {name: (getattr(self.rows, name), getattr(self.columns, name)) for name in names}
+        # A single result has no stride, which would only be multiplied.
+        pairs["stride"] = self.rows.stride, self.columns.stride if self.columns.results > 1 else 1
         return Struct("sf_window", {**pairs, "results": self.rows.results})
 
     def read(self, tensor: Tensor) -> Read:
@@ -84,8 +95,9 @@ def transposed(layer: Layer, source: Tensor, output: Tensor, taps: tuple[int, in
 
 def _window(source: Tensor, rows: Axis, columns: Axis) -> Window:
     batch, *_, channels = source.shape
-    apart = max(rows.dilation, rows.spread, columns.dilation, columns.spread)
-    require(apart * channels < 2**31, f"its taps are {apart} pixels of {channels} channels apart")
+    apart = max(max(it.reach + it.dilation, it.spread) for it in (rows, columns))
+    nbytes = apart * channels * source.itemsize
+    require(nbytes < 2**30, f"its taps are {apart} pixels of {channels} channels apart")
     if rows.size == rows.results == 1:
         return Window(columns, rows, batch, is_turned=True)
     return Window(rows, columns, batch)

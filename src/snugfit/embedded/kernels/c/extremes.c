@@ -25,4 +25,6 @@ typedef struct {
 
 SF_EXTREME(sf_extreme_s8, int8_t)
 
+SF_EXTREME(sf_extreme_s16, int16_t)
+
 SF_EXTREME(sf_extreme_f32, float)

@@ -30,5 +30,6 @@ SF_INLINE int32_t sf_rescale(int32_t x, int32_t multiplier, int32_t shift) {
 /* The same for 48 bits and a shift up to 7. It keeps 16 bits of the multiplier, and rounds once. */
 SF_INLINE int32_t sf_rescale_wide(int64_t x, int32_t multiplier, int32_t shift) {
   const uint32_t rounded = multiplier < 0x7FFF0000 ? (uint32_t)(multiplier + 0x8000) >> 16 : 0x7FFF;
-  return (int32_t)((int64_t)((uint64_t)x * rounded + ((uint64_t)1 << (14 - shift))) >> (15 - shift));
+  const uint64_t product = (uint64_t)x * rounded + ((uint64_t)1 << (14 - shift));
+  return (int32_t)((int64_t)product >> (15 - shift));
 }

@@ -1,71 +1,136 @@
-/* From the int32 totals of filters to int8 results. */
+/* From the totals of a tile to its results. Each filter has a few words of factors. Those that all
+   filters share are stored four times, and the others can be read four at a time. */
 
-#include "dsp.c"
-#include "fixed_point.c"
+#include "lanes.c"
+#include "tiles.c"
 
-/* The most filters whose totals exist at once. */
-#define SF_FILTERS 32
-
-/* Each filter has two words among the factors: `2 * multiplier - 2^32`, and `-shift`. `step` is 2,
-   or 0 if all share one factor, which is then stored twice. Nearly every layer `shrinks`: all its
-   shifts are negative. */
-typedef struct {
-  int32_t step, shrinks, zero, low, high;
-} sf_scaling;
-
-/* Halves go away from zero: take 1 from a negative, shift, and add the last bit shifted out. */
-#define SF_SHRINK(x, factor)                             \
-  "ldrd %[doubled], %[right], " factor "\n"              \
-  "smmlar " x ", " x ", %[doubled], " x "\n"             \
-  "add " x ", " x ", " x ", asr #31\n"                   \
-  "asrs " x ", " x ", %[right]\n"                        \
-  "adc " x ", " x ", %[zero]\n"                          \
-  "ssat " x ", #8, " x "\n"                              \
-  "strb " x ", [%[next]], #1\n"
-
-/* `sf_rescale` for a layer that shrinks. Returns how many of the results it has made. */
-#if SF_DSP
+/* Nearly every int8 layer shrinks all its totals at least fourfold. Then its factors are
+   `2 * multiplier - 2^32` and `2^(32 + shift)`, and each of the two roundings is the upper word of
+   a product. Halves go away from zero, since a negative loses 1 in between. This returns how many
+   of the results it has made, and may leave them short of their activation. */
+#if SF_HELIUM
 SF_INLINE int32_t sf_shrink(int8_t *out, const int32_t *totals, int32_t count,
-                            const int32_t *factors, const sf_scaling *scaling) {
-  int8_t *const end = out + (count & ~1), *next = out;
-  int32_t x, y, doubled, right;
+                            const int32_t *factors, int32_t step, int32_t zero, sf_ints low,
+                            sf_ints high) {
+  __asm__ volatile(
+      "dlstp.32 lr, %[count]\n"
+      "1: vld20.32 {q0, q1}, [%[factors]]\n"
+      "vld21.32 {q0, q1}, [%[factors]]\n"
+      "add %[factors], %[factors], %[step], lsl #4\n"
+      "vldrw.32 q2, [%[totals]], #16\n"
+      "vrmulh.s32 q0, q2, q0\n"
+      "vadd.i32 q0, q0, q2\n"
+      "vshr.s32 q2, q0, #31\n"
+      "vadd.i32 q0, q0, q2\n"
+      "vrmulh.s32 q0, q0, q1\n"
+      "vadd.i32 q0, q0, %[zero]\n"
+      "vmax.s32 q0, q0, %q[low]\n"
+      "vmin.s32 q0, q0, %q[high]\n"
+      "vstrb.32 q0, [%[out]], #4\n"
+      "letp lr, 1b"
+      : [out] "+&l"(out), [totals] "+&r"(totals), [factors] "+&r"(factors)
+      : [count] "r"(count), [step] "r"(step), [zero] "r"(zero), [low] "w"(low), [high] "w"(high)
+      : "q0", "q1", "q2", "lr", "memory");
+  return count;
+}
+#elif SF_DSP
+SF_INLINE int32_t sf_shrink(int8_t *out, const int32_t *totals, int32_t count,
+                            const int32_t *factors, int32_t step, int32_t zero, sf_ints low,
+                            sf_ints high) {
+  int8_t *const end = out + (count & ~3), *next = out;
+  int32_t x, y, doubled, power;
   if (next == end) return 0;
   __asm__ volatile(
-      "1: ldrd %[x], %[y], [%[totals]], #8\n"
-      SF_SHRINK("%[x]", "[%[factors]]") SF_SHRINK("%[y]", "[%[factors], #8]")
-      "add %[factors], %[factors], %[step], lsl #3\n"
+      "1: .irp at, 0, 16\n"
+      "ldrd %[x], %[y], [%[totals]], #8\n"
+      "ldrd %[doubled], %[power], [%[factors], #\\at]\n"
+      "smmlar %[x], %[x], %[doubled], %[x]\n"
+      "add %[x], %[x], %[x], asr #31\n"
+      "smmlar %[x], %[x], %[power], %[zero]\n"
+      "ldrd %[doubled], %[power], [%[factors], #\\at + 8]\n"
+      "smmlar %[y], %[y], %[doubled], %[y]\n"
+      "add %[y], %[y], %[y], asr #31\n"
+      "smmlar %[y], %[y], %[power], %[zero]\n"
+      "ssat %[x], #8, %[x]\n"
+      "ssat %[y], #8, %[y]\n"
+      "strb %[x], [%[next]], #1\n"
+      "strb %[y], [%[next]], #1\n"
+      ".endr\n"
+      "add %[factors], %[factors], %[step], lsl #4\n"
       "cmp %[next], %[end]\n"
       "bne 1b"
       : [next] "+&r"(next), [totals] "+&r"(totals), [factors] "+&r"(factors), [x] "=&r"(x),
-        [y] "=&r"(y), [doubled] "=&r"(doubled), [right] "=&r"(right)
-      : [end] "r"(end), [step] "r"(scaling->step), [zero] "r"(scaling->zero)
+        [y] "=&r"(y), [doubled] "=&r"(doubled), [power] "=&r"(power)
+      : [end] "r"(end), [step] "r"(step), [zero] "r"(zero)
       : "cc", "memory");
-  if (scaling->high - scaling->low < 255) {
-    const int32_t low = scaling->low, high = scaling->high;
-    for (; out != end; out++) *out = (int8_t)sf_clamp(*out, low, high);
-  }
-  return count & ~1;
+  if (high - low < 255) sf_clamp_bytes(out, out, count & ~3, low, high);
+  return count & ~3;
 }
 #else
-SF_INLINE int32_t sf_shrink(int8_t *out, const int32_t *totals, int32_t count,
-                            const int32_t *factors, const sf_scaling *scaling) {
-  const int32_t step = scaling->step, zero = scaling->zero;
-  const int32_t low = scaling->low, high = scaling->high;
-  for (int32_t i = 0; i < count; i++, factors += step) {
-    const int32_t x = totals[i] + (int32_t)(((int64_t)totals[i] * factors[0] + 0x80000000u) >> 32);
-    const int32_t halves = (x + (x >> 31)) >> (factors[1] - 1);
-    out[i] = (int8_t)sf_clamp(((halves + 1) >> 1) + zero, low, high);
-  }
-  return count;
-}
+#define sf_shrink(...) 0
 #endif
 
-SF_FUNCTION void sf_requantize(int8_t *out, const int32_t *totals, int32_t count,
-                               const int32_t *factors, const sf_scaling *scaling) {
-  int32_t i = scaling->shrinks ? sf_shrink(out, totals, count, factors, scaling) : 0;
-  for (; i < count; i++) {
-    const int32_t *const factor = factors + i * scaling->step;
-    const int32_t x = sf_rescale(totals[i], (int32_t)((uint32_t)factor[0] >> 1), -factor[1]);
-    out[i] = (int8_t)sf_clamp(sf_wrapping_add(x, scaling->zero), scaling->low, scaling->high);
+SF_FUNCTION void sf_shrink_s8(const sf_tile *tile, void *out, int32_t out_step) {
+  const int32_t step = tile->layer->step, zero = tile->layer->result_zero, count = tile->filters;
+  const int32_t low = tile->layer->low, high = tile->layer->high, pitch = tile->from_pitch;
+  const int32_t *const factors = tile->factors;
+  for (int32_t p = 0, pixels = tile->pixels; p < pixels; p++) {
+    int8_t *const to = (int8_t *)out + p * out_step;
+    const int32_t *const totals = tile->from + p * pitch;
+    int32_t i = sf_shrink(to, totals, count, factors, step, zero, sf_splat(low), sf_splat(high));
+    for (; i < count; i++) {
+      const int32_t *const factor = factors + i * step;
+      int32_t x = totals[i] + (int32_t)(((int64_t)totals[i] * factor[0] + 0x80000000u) >> 32);
+      x = (int32_t)(((int64_t)(x + (x >> 31)) * factor[1] + 0x80000000u) >> 32);
+      to[i] = (int8_t)sf_clamp(x + zero, low, high);
+    }
+  }
+}
+
+/* Rescales totals by factors that are a multiplier and a shift for each. */
+SF_LANEWISE sf_ints sf_rescale_by(sf_ints totals, const int32_t *factors) {
+  sf_ints multiplier, shift;
+#if SF_HELIUM
+  __asm__("vld20.32 {q0, q1}, [%2]\nvld21.32 {q0, q1}, [%2]\nvmov %q0, q0\nvmov %q1, q1"
+          : "=w"(multiplier), "=w"(shift) : "r"(factors) : "q0", "q1", "memory");
+#else
+  multiplier = factors[0];
+  shift = factors[1];
+#endif
+  return sf_rescale_ints(totals, multiplier, shift);
+}
+
+#define SF_REQUANTIZER(name, type, store)                                                        \
+  SF_FUNCTION void name(const sf_tile *tile, void *out, int32_t out_step) {                      \
+    const int32_t step = tile->layer->step, zero = tile->layer->result_zero;                     \
+    const int32_t low = tile->layer->low, high = tile->layer->high, count = tile->filters;       \
+    for (int32_t p = 0; p < tile->pixels; p++) {                                                 \
+      const int32_t *const factors = tile->factors;                                              \
+      type *const to = (type *)((uint8_t *)out + p * out_step);                                  \
+      const int32_t *const totals = tile->from + p * tile->from_pitch;                           \
+      for (int32_t i = 0; i < count; i += SF_INTS) {                                             \
+        const sf_ints x = sf_rescale_by(sf_load_s32(totals + i, count - i), factors + i * step); \
+        store(to + i, sf_clamp_ints(sf_add_ints(x, sf_splat(zero)), low, high), count - i);      \
+      }                                                                                          \
+    }                                                                                            \
+  }
+
+SF_REQUANTIZER(sf_requantize_s8, int8_t, sf_store_s8)
+
+SF_REQUANTIZER(sf_requantize_s16, int16_t, sf_store_s16)
+
+/* `sf_rescale_wide` of a total and a 64-bit bias. Its factors are the multiplier of 16 bits, the
+   shift to the right, and two words that hold the bias times the multiplier, and the rounding. */
+SF_FUNCTION void sf_requantize_wide_s16(const sf_tile *tile, void *out, int32_t out_step) {
+  const int32_t low = tile->layer->low, high = tile->layer->high, words = tile->layer->words;
+  for (int32_t p = 0; p < tile->pixels; p++) {
+    int16_t *to = (int16_t *)((uint8_t *)out + p * out_step), *const end = to + tile->filters;
+    const int32_t *total = tile->from + p * tile->from_pitch, *factor = tile->factors;
+    for (; to != end; total += words, factor += 4) {
+      uint64_t x = sf_load_wide(factor + 2);
+      x += words == 1 ? (uint64_t)((int64_t)*total * factor[0])
+                      : sf_load_wide(total) * (uint32_t)factor[0];
+      *to++ = (int16_t)sf_clamp((int32_t)((int64_t)x >> factor[1]), low, high);
+    }
   }
 }

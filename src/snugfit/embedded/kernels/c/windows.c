@@ -55,3 +55,13 @@ SF_INLINE int32_t sf_patch_tap(const sf_patch *patch, int32_t i) {
   const int32_t row = patch->rows.first + i * patch->window->spread[0];
   return row * patch->window->taps[1] + patch->columns.first;
 }
+
+/* Moves to column `x`, and returns how many results from there to before `right` have the same
+   taps: all that meet no padding, or else just this one. */
+SF_INLINE int32_t sf_move_across_alike(sf_patch *patch, int32_t x, int32_t right) {
+  const sf_window *const window = patch->window;
+  sf_move_across(patch, x);
+  if (patch->columns.count < window->taps[1]) return 1;
+  const int32_t last = patch->columns.at + (window->taps[1] - 1) * window->dilation[1];
+  return sf_min((window->size[1] - 1 - last) / window->stride[1] + 1, right - x);
+}
