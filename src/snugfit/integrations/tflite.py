@@ -1,17 +1,19 @@
 """`snugfit plan` and `snugfit ops` for a `.tflite` file. Neither imports torch."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from snugfit.cost import Chip, Hardware
 from snugfit.cost.catalog import virtual
 from snugfit.embedded.kernel import Kernel
-from snugfit.embedded.lowering import kernel_or_reason, lower
+from snugfit.embedded.lowering import kernel_or_reason
 from snugfit.embedded.network import Network
 from snugfit.embedded.pipeline import run_passes, with_outputs
 from snugfit.embedded.program import Compiler, Program
-from snugfit.embedded.settings import EmitSettings, FilePath, budget_of, read_config
+from snugfit.embedded.settings import EmitSettings, FilePath, budget_of, read_config, region_of
 from snugfit.embedded.tflite import read
 from snugfit.errors import InputError
 from snugfit.graph import Graph
@@ -31,6 +33,9 @@ def plan(
     device: FilePath = _DEVICE,
     sweep: bool = False,
     config: FilePath | None = None,
+    stream_input: bool | None = None,
+    stream_output: bool | None = None,
+    regions: Sequence[int | str] = (),
 ) -> Analysis:
     """Returns the program that `snugfit emit` makes of a model, with its RAM, its flash and its
     time.
@@ -41,11 +46,18 @@ def plan(
         device: a microcontroller's preset, or a device file.
         sweep: adds plans for a range of budgets.
         config: a TOML file of `emit`'s settings.
+        stream_input, stream_output, regions: as for `emit`. They override the config.
     """
     hardware, settings = _microcontroller(device), _settings(config)
-    limit = _limit(settings.budget if budget is None else budget, hardware)
-    compiler = _compiler(_rewritten(read(path), settings), settings)
-    stated = limit if isinstance(limit, int) else None
+    given: dict[str, Any] = {
+        "budget": _limit(budget, hardware),
+        "stream_input": stream_input,
+        "stream_output": stream_output,
+        "regions": tuple(map(region_of, regions)) or None,
+    }
+    settings = replace(settings, **{key: it for key, it in given.items() if it is not None})
+    compiler, limit = Compiler.of(_rewritten(read(path), settings), settings), settings.limit
+    stated = sum(limit) if isinstance(limit, tuple) else limit if isinstance(limit, int) else None
     analysis = analysis_of(compiler.compile(limit), Path(path).stem, hardware, stated)
     return replace(analysis, sweep=_sweep(compiler, analysis)) if sweep else analysis
 
@@ -67,7 +79,7 @@ def ops(
         FirmwareOp(op, n, n - (it := fates[op]).total(), it["view"], it["streams"], it["blocked"])
         for op, n in sorted(Counter(layer.op for layer in stored.layers).items())
     )
-    program = None if refused else _compiler(network, settings).compile()
+    program = None if refused else Compiler.of(network, settings).compile()
     return FirmwareOpTable(
         model=name,
         device=hardware.name,
@@ -106,10 +118,6 @@ def _settings(config: FilePath | None) -> EmitSettings:
 
 def _rewritten(network: Network, settings: EmitSettings) -> Network:
     return run_passes(with_outputs(network, settings.outputs), settings.passes)
-
-
-def _compiler(network: Network, settings: EmitSettings) -> Compiler:
-    return Compiler(network, lower(network, settings.caller_buffers))
 
 
 def _microcontroller(device: FilePath) -> Hardware:
