@@ -1,9 +1,10 @@
 """Random convolutions, fully connected layers and reductions, scaled so that few results clip."""
 
+from dataclasses import replace
 from math import prod, sqrt
 
 import numpy as np
-from tflite_files import constant, random_array, tensor
+from tflite_files import constant, network, random_array, tensor
 
 from snugfit.embedded.network import Layer
 
@@ -208,19 +209,51 @@ def random_reduction(rng, dtype):
     axes = rng.integers(-rank, rank, rng.integers(1, rank + 1)).tolist()
     if rng.random() < 0.3:
         axes = list(range(rank - 1))
-    op = str(rng.choice(["MEAN", "MEAN", "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"]))
+    extremes = ["REDUCE_MAX", "REDUCE_MIN"] * (dtype != "int16")  # which TFLite Micro lacks
+    op = str(rng.choice(["MEAN", "MEAN", "MEAN", "SUM", *extremes]))
     options = {"keep": bool(rng.integers(2)), "rescales": "REDUCE" not in op and rng.random() < 0.6}
     return reduction(rng, op, activations(rng, shape, dtype), axes, **options)
 
 
-RANDOM_LAYERS = (
-    random_conv,
-    random_depthwise,
-    random_transpose_conv,
-    random_dense,
-    random_pool,
-    random_reduction,
-)
+def random_binary(rng, dtype):
+    op = str(rng.choice(["ADD", "ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "PRELU"]))
+    a = _image(rng, dtype, _count(rng))
+    shape = [a.shape, a.shape, a.shape[-1:], (*a.shape[:-1], 1), (1,)][rng.integers(5)]
+    if op in ("MAXIMUM", "MINIMUM"):
+        return Layer(op, (a, _like(a, shape)), (_like(a, a.shape),))
+    b = activations(rng, shape, "int8" if (op, dtype) == ("PRELU", "int16") else dtype)
+    gain = 1.5 if op in ("ADD", "SUB") else 4
+    y = activations(rng, a.shape, dtype, a.quantization and gain * a.quantization.scales[0])
+    if op == "PRELU":
+        return Layer(op, (a, b), (y,))
+    options = {"fused_activation_function": _extras(rng)["activation"]}
+    return Layer(op, (a, b) if rng.random() < 0.7 else (b, a), (y,), options)
+
+
+RANDOM_FILTERS = random_conv, random_depthwise, random_transpose_conv, random_dense
+RANDOM_LAYERS = *RANDOM_FILTERS, random_pool, random_reduction, random_binary
+
+
+def other_weights(rng, dtype):
+    """Filters with int4 weights, and for int16 with a bias of 32 bits."""
+    layers = [make(rng, dtype, int4=True) for make in RANDOM_FILTERS * 2]
+    if dtype == "int16":
+        layers += [make(rng, dtype, bias=True, bias_type="int32") for make in RANDOM_FILTERS]
+    return layers
+
+
+def widened(model):
+    """The same model in types that TFLite Micro takes. It has int4 for only some layers, and it
+    misreads a bias of 32 bits for int16 where it always sums in 64."""
+
+    def operand(layer, it):
+        is_bias = it.dtype == "int32" and it.quantization and layer.outputs[0].dtype == "int16"
+        if is_bias and layer.op in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"):
+            return replace(it, dtype="int64")
+        return replace(it, is_int4=False) if it.is_int4 else it
+
+    layers = [replace(it, inputs=tuple(operand(it, x) for x in it.inputs)) for it in model.layers]
+    return network(layers, model.inputs, model.outputs)
 
 
 def corner_cases(rng, dtype):
@@ -245,6 +278,24 @@ def corner_cases(rng, dtype):
         reduction(rng, "MEAN", x(2, 3, 4, 5), [0, 2], rescales=True),
         reduction(rng, "REDUCE_MAX", x(2, 3, 2, 3, 2), [0, 2, 4]),
     ]
+    if dtype != "float32":
+        layers += [
+            conv(rng, x(1, 4, 19, 9), 7, (3, 3)),  # many pixels to a tile, and runs at odd items
+            conv(rng, x(1, 3, 11, 24), 18, (2, 3), stride=(1, 2), padding="VALID"),  # no scratch
+            conv(rng, x(1, 2, 13, 3), 6, gain=150),  # its totals grow, so most results clip
+            conv(rng, x(1, 1, 9, 30), 5, (1, 3), dilation=(1, 2)),
+            transpose_conv(rng, x(1, 3, 9, 21), 5, (3, 4), stride=(2, 2)),
+            depthwise(rng, x(1, 3, 14, 83), (3, 3), stride=(1, 2)),
+            pool("MAX_POOL_2D", x(1, 3, 41, 7), (3, 3), stride=(2, 2), padding="SAME"),
+            pool("MAX_POOL_2D", x(1, 2, 3, 270), (2, 2), activation="RELU6"),
+        ]
+    if dtype == "int16":  # sums that need 64 bits
+        layers += [
+            dense(rng, x(3, 1201), 19),
+            dense(rng, x(1, 3, 700), 35, depth=2100),
+            conv(rng, x(1, 3, 5, 150), 5, (3, 3)),
+            dense(rng, x(2, 18000), 3, int4=True),
+        ]
     if dtype == "int8":
         layers += [
             dense(rng, x(2, 70), 9, per_channel=False, weight_zero=-77),

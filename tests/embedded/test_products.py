@@ -1,10 +1,10 @@
-"""Convolutions, fully connected layers, pools and reductions, against TFLite Micro."""
+"""Convolutions, fully connected layers, pools, reductions and sums, against TFLite Micro."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from firmware import assert_matches
+from firmware import assert_matches, random_inputs, reference
 from product_layers import (
     RANDOM_LAYERS,
     activations,
@@ -12,11 +12,13 @@ from product_layers import (
     corner_cases,
     dense,
     depthwise,
+    other_weights,
     pool,
     reduction,
     transpose_conv,
+    widened,
 )
-from tflite_files import constant, network, tensor
+from tflite_files import constant, network, tensor, write
 
 from snugfit.embedded.kernel import grid_of
 from snugfit.embedded.kernels import LOWERINGS
@@ -29,19 +31,56 @@ def lowered(layer):
     return LOWERINGS[layer.op](layer)
 
 
+def assert_layers_match(layers, folder, ways):
+    model = network(layers)
+    inputs = random_inputs(model, 1)
+    expected = reference(write(widened(model)), inputs)
+    (outputs,) = assert_matches(model, folder, inputs=inputs, expected=expected, ways=ways)
+    assert len(np.unique(np.concatenate(outputs, axis=None))) > 100
+
+
 @pytest.mark.parametrize(("dtype", "count"), [("int8", 12), ("float32", 10)])
 @pytest.mark.parametrize("make", RANDOM_LAYERS)
 def test_random_layers_match(make, dtype, count, tmp_path):
     rng = np.random.default_rng(0)
-    layers = [make(rng, dtype) for _ in range(count)]
-    (outputs,) = assert_matches(network(layers), tmp_path, runs=1, ways=["whole", "strips"])
-    assert len(np.unique(np.concatenate(outputs, axis=None))) > 100
+    assert_layers_match([make(rng, dtype) for _ in range(count)], tmp_path, ["whole", "strips"])
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_random_layers_match_in_int16(tmp_path):
+    rng = np.random.default_rng(0)
+    assert_layers_match([make(rng, "int16") for make in RANDOM_LAYERS * 5], tmp_path, ["strips"])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_other_types_of_weights_and_bias_match(dtype, tmp_path):
+    assert_layers_match(other_weights(np.random.default_rng(0), dtype), tmp_path, ["strips"])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32"])
 def test_corner_cases_match(dtype, tmp_path):
     layers = corner_cases(np.random.default_rng(1), dtype)
-    assert_matches(network(layers), tmp_path, runs=2, ways=["whole", "rows"])
+    layers = [it for it in layers if (it.op, dtype) != ("REDUCE_MAX", "int16")]
+    assert_layers_match(layers, tmp_path, ["whole", "rows"])
+
+
+def test_int4_weights_take_half_a_byte_each():
+    rng = np.random.default_rng(0)
+    x = activations(rng, (1, 4, 4, 32), "int8")
+    layers = conv(rng, x, 8, (3, 3), int4=True), depthwise(rng, x, (5, 5), int4=True)
+    for layer in *layers, dense(rng, x, 10, int4=True):
+        spare = lowered(layer).constants["weights"].nbytes - layer.inputs[1].size // 2
+        assert 0 <= spare <= 16
+
+
+def test_extremes_of_int16_are_numpys(tmp_path):
+    rng = np.random.default_rng(0)
+    x = activations(rng, (1, 5, 3, 7), "int16")
+    layers = [reduction(rng, op, x, [1, 2]) for op in ("REDUCE_MAX", "REDUCE_MIN")]
+    found = tensor((1, 5, 3), "int32")
+    layers.append(Layer("ARG_MAX", (x, constant(3)), (found,), {"output_type": "INT32"}))
+    inputs = random_inputs(network(layers), 2)
+    expected = [[it.max((1, 2)), it.min((1, 2)), it.argmax(3)] for (it,) in inputs]
+    assert_matches(network(layers), tmp_path, inputs=inputs, expected=expected, ways=["rows"])
 
 
 def test_vectorised_loops_match(tmp_path):
@@ -61,6 +100,19 @@ def test_sums_of_extreme_items_and_weights_match(tmp_path):
     inputs = [[np.full((1, 900), item, np.int8) for item in (127, -128)]]
     (outputs,) = assert_matches(network(layers), tmp_path, inputs=inputs, ways=["whole"])
     assert outputs[0].tolist() == [[-98, -98, -98, 97, 97, -98, 97, 97]]
+
+
+def test_sums_of_int16_beyond_32_bits_match(tmp_path):
+    """511 products are the most that fit a word, and a bias can be far larger than one."""
+    layers, inputs = [], []
+    for depth in 511, 512, 3000:
+        weights = np.repeat(np.int8([-128, 127, -128]), depth).reshape(3, -1)
+        operands = constant(weights, scale=1), constant([0, 0, -(2**33)], "int64", scale=1)
+        x, y = tensor((1, depth), "int16", scale=1), tensor((1, 3), "int16", scale=2**19)
+        layers.append(Layer("FULLY_CONNECTED", (x, *operands), (y,), {"keep_num_dims": False}))
+        inputs.append(np.full(x.shape, -(2**15), np.int16))
+    (outputs,) = assert_matches(network(layers), tmp_path, inputs=[inputs], ways=["whole"])
+    assert [it[0, 0] for it in outputs] == [8 * 511, 8 * 512, 8 * 3000]
 
 
 def at_rounding_edges(layer):
@@ -141,7 +193,7 @@ def test_scratch_does_not_grow_with_a_layer():
     rng = np.random.default_rng(5)
     x = activations(rng, (1, 9, 9, 300), "int8")
     layers = conv(rng, x, 70, (5, 5)), depthwise(rng, x, (9, 9)), dense(rng, x, 9, depth=x.size)
-    assert [lowered(layer).scratch for layer in layers] == [128, 128, 128]
+    assert [lowered(layer).scratch for layer in layers] == [128, 128, 0]
 
 
 def damaged_layers():
@@ -176,6 +228,10 @@ def damaged_layers():
             convolution, 1, quantization=weights.quantization._replace(axis=1)
         ),
         "bias has 5 items for 6": with_input(convolution, 2, shape=(5,)),
+        "int16 tensors have a zero point": conv(
+            rng, tensor(x.shape, "int16", scale=1e-4, zero=3), 2
+        ),
+        "not from 0 to 128": conv(rng, activations(rng, x.shape, "int16"), 2, gain=1e6),
         "bias is int64": with_input(convolution, 2, dtype="int64"),
         "with 3 channels": with_input(depthwise(rng, x, (1, 1)), 0, shape=(1, 6, 6, 3)),
         "its input has the shape": with_options(
