@@ -34,6 +34,11 @@ def definitions_for(code: str) -> list[str]:
     return list(dict.fromkeys(reversed(found)))
 
 
+def names() -> list[str]:
+    """Returns all the names that the library defines."""
+    return sorted(name for block in _blocks() for name in block.defines)
+
+
 def fields_of(struct: str, own: Iterable[str] = ()) -> list[str]:
     """Returns the names of a struct's fields, in order. `own` is C from outside the library."""
     pattern = re.compile(rf"typedef\s+struct\s*\w*\s*\{{([^{{}}]*)\}}\s*{re.escape(struct)}\s*;")

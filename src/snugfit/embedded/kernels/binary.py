@@ -1,7 +1,5 @@
 """Ops on two operands, item by item, with NumPy's broadcasting."""
 
-from itertools import zip_longest
-
 import numpy as np
 
 from snugfit.embedded.kernel import Kernel, Struct
@@ -12,12 +10,12 @@ from snugfit.embedded.kernels.checks import (
     require_shape,
     result,
     scale_and_zero,
+    suffix_of,
 )
 from snugfit.embedded.kernels.folding import is_foldable
-from snugfit.embedded.kernels.lines import Walk, domain_of, nest_of, shared_axes
+from snugfit.embedded.kernels.lines import Walk, broadcast_shape, map_lines
 from snugfit.embedded.kernels.quantized import (
     ACTIVATIONS,
-    SUFFIXES,
     activation_range,
     quantize_multiplier,
 )
@@ -33,13 +31,13 @@ _FORMULAS = {
     "MINIMUM": np.minimum,
 }
 _QUANTIZED = "int8", "int16"
+_TYPES = *_QUANTIZED, "int32", "float32"
 
 
 @register_kernel(*_FORMULAS, "PRELU")
 def binary(layer: Layer) -> Kernel:
-    a, b, y = _tensors(layer, (*_QUANTIZED, "float32") if layer.op == "PRELU" else tuple(SUFFIXES))
-    require(y.size, "its output is empty")
-    function = f"sf_{layer.op.lower()}_{SUFFIXES[y.dtype]}"
+    a, b, y = _tensors(layer, (*_QUANTIZED, "float32") if layer.op == "PRELU" else _TYPES)
+    function = f"sf_{layer.op.lower()}_{suffix_of(y)}"
     params: Array | Struct
     if not _has_scales(layer):
         params = _limits(layer)
@@ -47,27 +45,15 @@ def binary(layer: Layer) -> Kernel:
         params = _product_params(layer, a, b, y)
     else:
         function, params = sum_of(a, b, -1 if layer.op == "SUB" else 1, y, *_bounds(layer))
-    axes = shared_axes([y])
-    walks = [Walk.broadcast(it, len(y.shape)) for it in (a, b)]
-    nest, tracks = nest_of(y.shape, Walk.straight(y), walks, axes)
-    return Kernel(
-        f"sf_each_line($in0, $a, $in1, $b, $out0, $nest, $part, {function}, $params);",
-        tuple(
-            read._replace(itemwise=read.tensor.nbytes == y.nbytes and read.tensor.size == y.size)
-            for read, _ in tracks
-        ),
-        (y,),
-        domain_of(y, axes),
-        {"a": tracks[0][1], "b": tracks[1][1], "nest": nest, "params": params},
-        flops=y.size,
-    )
+    first, second = (Walk.broadcast(it, len(y.shape)) for it in (a, b))
+    return map_lines(function, first, second, y, params)
 
 
 @register_folding(*_FORMULAS)
 def folded(layer: Layer) -> list[Array] | None:
     if not is_foldable(layer):
         return None
-    a, b, _ = _tensors(layer, (*SUFFIXES, "int64"))
+    a, b, _ = _tensors(layer, (*_TYPES, "int64"))
     if a.data is None or b.data is None or _has_scales(layer):
         return None
     with np.errstate(all="ignore"):
@@ -81,12 +67,7 @@ def _tensors(layer: Layer, types: tuple[str, ...]) -> tuple[Tensor, Tensor, Tens
         require(b.dtype == "int8", f"its slopes are {b.dtype}, not int8")
     else:
         common_type(a, b, y, among=types)
-    sizes = list(zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1))[::-1]
-    require(
-        all(m == n or 1 in (m, n) for m, n in sizes),
-        f"the shapes {a.shape} and {b.shape} of its inputs do not broadcast",
-    )
-    require_shape(y, tuple(n if m == 1 else m for m, n in sizes))
+    require_shape(y, broadcast_shape(a.shape, b.shape))
     return a, b, y
 
 

@@ -10,10 +10,10 @@ from snugfit.embedded.kernels.checks import (
     require,
     require_shape,
     result,
+    suffix_of,
 )
 from snugfit.embedded.kernels.lines import domain_of, shared_axes
 from snugfit.embedded.kernels.pixels import map_pixels
-from snugfit.embedded.kernels.quantized import SUFFIXES
 from snugfit.embedded.kernels.table import register_kernel
 from snugfit.embedded.network import Layer
 
@@ -21,7 +21,8 @@ from snugfit.embedded.network import Layer
 @register_kernel("ARG_MAX", "ARG_MIN")
 def extreme(layer: Layer) -> Kernel:
     (x, given), y = operands(layer, 2), result(layer)
-    function = f"sf_extreme_{SUFFIXES[common_type(x, among=('int8', 'int16', 'float32'))]}"
+    common_type(x, among=("int8", "int16", "float32"))
+    function = f"sf_extreme_{suffix_of(x)}"
     require(y.dtype in ("int32", "int64"), f"its output is {y.dtype}, not int32 or int64")
     require(x.size, "its input is empty")
     axis = one_axis(given, x)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.embedded.kernel import Struct
-from snugfit.embedded.kernels.checks import require, scale_and_zero
+from snugfit.embedded.kernels.checks import require, scale_and_zero, suffix_of
 from snugfit.embedded.kernels.filters import Constants, Filters, padded
-from snugfit.embedded.kernels.quantized import SUFFIXES, quantize_multiplier
+from snugfit.embedded.kernels.quantized import quantize_multiplier
 from snugfit.embedded.kernels.windows import Axis, Window
 from snugfit.embedded.network import Array
 
@@ -114,9 +114,7 @@ def _layout(
         "bias": np.pad(bias, (0, 7)),
         "factors": np.pad(factors, ((0, 3), (0, 0)), "edge").astype(np.int32),
     }
-    return Layout(
-        constants, f"{add}{SUFFIXES[filters.source.dtype]}{'_int4' * (bits == 4)}", finish
-    )
+    return Layout(constants, f"{add}{suffix_of(filters.source)}{'_int4' * (bits == 4)}", finish)
 
 
 def _requantization(filters: Filters) -> tuple[str, Array]:
@@ -133,5 +131,5 @@ def _requantization(filters: Filters) -> tuple[str, Array]:
     if filters.output.dtype == "int8" and (is_dead | (shifts <= -2) & (multipliers > 0)).all():
         powers = np.where(is_dead, 0, 2 ** (32 + shifts))
         return "sf_shrink_s8", np.stack([2 * multipliers - 2**32, powers], axis=1)
-    function = f"sf_requantize_{SUFFIXES[filters.output.dtype]}"
+    function = f"sf_requantize_{suffix_of(filters.output)}"
     return function, np.stack([multipliers, shifts], axis=1)

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from snugfit.embedded.kernels.checks import require, scale_and_zero
 from snugfit.embedded.network import Array, Tensor
 
-SUFFIXES = {"int8": "s8", "int16": "s16", "int32": "s32", "float32": "f32"}  # of C functions
 FLOAT_MAX = float(np.finfo(np.float32).max)
 ACTIVATIONS = {
     "NONE": (-FLOAT_MAX, FLOAT_MAX),

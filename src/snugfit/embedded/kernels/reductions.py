@@ -14,10 +14,10 @@ from snugfit.embedded.kernels.checks import (
     require,
     result,
     scale_and_zero,
+    suffix_of,
 )
 from snugfit.embedded.kernels.quantized import (
     FLOAT_MAX,
-    SUFFIXES,
     activation_range,
     quantize_multiplier,
 )
@@ -152,7 +152,7 @@ def _reducer(layer: Layer, source: Tensor, output: Tensor, channels: int, count:
     elif not is_float and layer.op.startswith("REDUCE"):
         is_alike = scale_and_zero(source) == scale_and_zero(output)
         require(is_alike, "its input and output need one scale and zero point")
-    functions = f"sf_fold_{fold}_{SUFFIXES[dtype]}", f"sf_finish_{finish}_{SUFFIXES[dtype]}"
+    functions = f"sf_fold_{fold}_{suffix_of(source)}", f"sf_finish_{finish}_{suffix_of(source)}"
     return Reducer(*functions, channels, initial.itemsize, Struct("sf_reduction", fields))
 
 

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from snugfit.embedded.kernel import Struct
-from snugfit.embedded.kernels.checks import require, scale_and_zero
-from snugfit.embedded.kernels.quantized import SUFFIXES, quantize_multiplier, rescale
+from snugfit.embedded.kernels.checks import require, scale_and_zero, suffix_of
+from snugfit.embedded.kernels.quantized import quantize_multiplier, rescale
 from snugfit.embedded.network import Array, Tensor
 
 _TERM_BITS = {"int8": 20, "int16": 15}  # that a term is shifted by before it is rescaled
@@ -40,7 +40,7 @@ def sum_of(a: Tensor, b: Tensor, sign: int, y: Tensor, low: int, high: int) -> t
     factors = {"a_factor": a_factor, "b_factor": b_factor, "factor": factor}
     numbers = {"a_zero": a_zero, "b_zero": b_zero, "unit": unit, "sign": sign, "zero": zero}
     params = Struct("sf_sum_params", {**factors, **numbers, "low": low, "high": high})
-    return f"sf_add_{SUFFIXES[y.dtype]}", params
+    return f"sf_add_{suffix_of(y)}", params
 
 
 def _linear(results: Array, slopes: tuple[float, float], low: int, high: int) -> Struct | None:

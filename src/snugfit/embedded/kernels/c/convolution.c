@@ -92,8 +92,8 @@ SF_FUNCTION void sf_gather_clipped(const sf_convolution *work, const uint8_t *ro
   }
 }
 
-SF_INLINE void sf_gather(sf_convolution *work, const uint8_t *row, int32_t at, int32_t lacking,
-                         int32_t length) {
+SF_INLINE void sf_gather_run(sf_convolution *work, const uint8_t *row, int32_t at, int32_t lacking,
+                             int32_t length) {
   const int32_t room = work->tile.layer->room, step = work->step;
   do {
     if (work->held == room) sf_empty_scratch(work);
@@ -136,7 +136,7 @@ SF_FUNCTION void sf_walk_windows(sf_convolution *work, int32_t channel) {
         work->multiply(&work->tile, work->start, row + (at - lacking), work->step, length);
         work->start += length;
       } else {
-        sf_gather(work, row, at, lacking, length);
+        sf_gather_run(work, row, at, lacking, length);
       }
     }
   }

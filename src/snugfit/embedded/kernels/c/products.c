@@ -116,7 +116,7 @@ SF_INLINE void sf_multiply_wide(sf_tile *tile, int32_t start, const void *items,
       const int32_t *from = tile->from + p * tile->from_pitch;
       int32_t *to = tile->totals + p * tile->pitch;
       for (int32_t i = 0; i < tile->filters; i++, from += 2, to += 2) {
-        const uint64_t total = sf_load_wide(from) + (uint64_t)(int64_t)sums[p * narrow.pitch + i];
+        const uint64_t total = sf_two_words(from) + (uint64_t)(int64_t)sums[p * narrow.pitch + i];
         to[0] = (int32_t)total;
         to[1] = (int32_t)(total >> 32);
       }

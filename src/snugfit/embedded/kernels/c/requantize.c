@@ -127,9 +127,9 @@ SF_FUNCTION void sf_requantize_wide_s16(const sf_tile *tile, void *out, int32_t 
     int16_t *to = (int16_t *)((uint8_t *)out + p * out_step), *const end = to + tile->filters;
     const int32_t *total = tile->from + p * tile->from_pitch, *factor = tile->factors;
     for (; to != end; total += words, factor += 4) {
-      uint64_t x = sf_load_wide(factor + 2);
+      uint64_t x = sf_two_words(factor + 2);
       x += words == 1 ? (uint64_t)((int64_t)*total * factor[0])
-                      : sf_load_wide(total) * (uint32_t)factor[0];
+                      : sf_two_words(total) * (uint32_t)factor[0];
       *to++ = (int16_t)sf_clamp((int32_t)((int64_t)x >> factor[1]), low, high);
     }
   }

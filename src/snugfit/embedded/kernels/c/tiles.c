@@ -46,7 +46,7 @@ SF_INLINE void sf_keep_totals(sf_tile *tile) {
 }
 
 /* A total of two words has the low one first, and is aligned like one. */
-SF_INLINE uint64_t sf_load_wide(const int32_t *words) {
+SF_INLINE uint64_t sf_two_words(const int32_t *words) {
   return (uint64_t)(uint32_t)words[1] << 32 | (uint32_t)words[0];
 }
 
