@@ -13,7 +13,14 @@ from snugfit.reports.ops import OpRow
 # `snugfit emit` reads .tflite files. These are the ops there that do the work of torch's.
 EMITTED_AS_C = {
     **{name: name.upper() for name in ("add", "sub", "mul", "maximum", "minimum", "mean", "sum")},
-    **{name: name.upper() for name in ("relu", "leaky_relu", "tanh")},
+    **{name: name.upper() for name in ("relu", "leaky_relu", "tanh", "elu", "gelu")},
+    **{name: name.upper() for name in ("abs", "neg", "sign", "floor", "ceil", "round", "cumsum")},
+    **{name: name.upper() for name in ("sqrt", "rsqrt", "exp", "log", "sin", "cos", "atan2")},
+    **{name: name.upper() for name in ("div", "pow", "logical_and", "logical_or", "logical_not")},
+    **{"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "le": "LESS_EQUAL"},
+    **{"gt": "GREATER", "ge": "GREATER_EQUAL", "all": "REDUCE_ALL", "any": "REDUCE_ANY"},
+    **{"bmm": "BATCH_MATMUL", "embedding": "EMBEDDING_LOOKUP", "index_select": "GATHER"},
+    **{"_log_softmax": "LOG_SOFTMAX", "native_layer_norm": "RSQRT", "where": "SELECT_V2"},
     **dict.fromkeys(("addmm", "mm"), "FULLY_CONNECTED"),
     "_prelu_kernel": "PRELU",
     "_softmax": "SOFTMAX",
