@@ -29,6 +29,7 @@ from snugfit.embedded.network import Layer, Tensor
 
 LISTED_TAPS = 15  # SF_LISTED_TAPS
 PLACES = "$in0, $out0, $part, $window"
+TILE = "int32_t totals[SF_TOTALS];"
 INTEGERS = "$layer, $weights, $bias, $factors"
 
 
@@ -128,15 +129,15 @@ def _convolution(filters: Filters, window: Window, groups: int) -> Kernel:
         constants = interleaved(filters, groups)
     elif is_depthwise and not is_wide(filters):
         constants, add, finish = by_tap(filters)
-        code = f"sf_depthwise({PLACES}, {INTEGERS}, {add}, {finish}, $scratch);"
+        code = f"{TILE} sf_depthwise({PLACES}, {INTEGERS}, {add}, {finish}, totals, $scratch);"
         scratch = 8 * (min(height * width, LISTED_TAPS) + 1)
     elif is_pointwise:
         constants, add, finish = paired(filters, groups, window, Gathering())
-        code = f"sf_dense($in0, $out0, $part, {INTEGERS}, {add}, {finish});"
+        code = f"{TILE} sf_dense($in0, $out0, $part, {INTEGERS}, {add}, {finish}, totals);"
     else:
         gathering = gathering_for(filters, groups, window)
         constants, add, finish = paired(filters, groups, window, gathering)
-        code = f"sf_conv({PLACES}, {INTEGERS}, {add}, {finish}, $scratch);"
+        code = f"{TILE} sf_conv({PLACES}, {INTEGERS}, {add}, {finish}, totals, $scratch);"
         scratch = gathering.gathered * gathering.room
     return Kernel(
         code,

@@ -64,7 +64,8 @@ def pool(layer: Layer) -> Kernel:
     reducer = _reducer(layer, source, output, channels, count)
     rows, columns = (min(it.size, it.taps - it.padding) for it in axes)
     return Kernel(
-        f"sf_pool($in0, $out0, $part, $window, $reduction, {reducer.fold}, {reducer.finish});",
+        "sf_channel_totals totals; sf_pool($in0, $out0, $part, $window, $reduction, "
+        f"{reducer.fold}, {reducer.finish}, &totals);",
         (window.read(source),),
         (output,),
         window.domain,

@@ -195,9 +195,8 @@ SF_FUNCTION void sf_convolve_row(sf_convolution *work, uint8_t *out, int32_t ste
 SF_FUNCTION void sf_conv(const sf_in *in, const sf_out *out, const sf_box *part,
                          const sf_window *window, const sf_filters *layer, const void *weights,
                          const int32_t *bias, const int32_t *factors, sf_multiplier *multiply,
-                         sf_requantizer *finish, void *scratch) {
+                         sf_requantizer *finish, int32_t *totals, void *scratch) {
   const int32_t spread = window->spread[1], phases = sf_min(spread, window->taps[1] + 1);
-  int32_t totals[SF_TOTALS];
   sf_convolution work;
   work.tile.layer = layer;
   work.tile.totals = totals;

@@ -4,10 +4,10 @@
 
 SF_FUNCTION void sf_dense(const sf_in *in, const sf_out *out, const sf_box *part,
                           const sf_filters *layer, const void *weights, const int32_t *bias,
-                          const int32_t *factors, sf_multiplier *multiply, sf_requantizer *finish) {
+                          const int32_t *factors, sf_multiplier *multiply, sf_requantizer *finish,
+                          int32_t *totals) {
   const int32_t width = part->right - part->left, most = sf_most_filters(layer, width);
   const int32_t in_step = in->pixel_bytes, out_step = out->pixel_bytes;
-  int32_t totals[SF_TOTALS];
   sf_tile tile;
   tile.layer = layer;
   tile.totals = totals;

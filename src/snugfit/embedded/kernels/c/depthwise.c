@@ -74,8 +74,7 @@ SF_FUNCTION void sf_depthwise_run(sf_depthwise_work *work, const sf_in *in, uint
 SF_FUNCTION void sf_depthwise(const sf_in *in, const sf_out *out, const sf_box *part,
                               const sf_window *window, const sf_filters *layer, const void *weights,
                               const int32_t *bias, const int32_t *factors, sf_tap_adder *add,
-                              sf_requantizer *finish, void *scratch) {
-  int32_t totals[SF_TOTALS];
+                              sf_requantizer *finish, int32_t *totals, void *scratch) {
   sf_depthwise_work work;
   work.tile.layer = layer;
   work.tile.totals = totals;

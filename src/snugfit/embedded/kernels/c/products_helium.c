@@ -1,5 +1,6 @@
 /* The innermost loops of products.c with Helium. They read items where they are, and hold four
-   totals in r0, r2, r4 and r12: a sum across a vector can only go to an even register. */
+   totals in r0, r2, r4 and r12: a sum across a vector can only go to an even register. A load that
+   widens needs a low one, so pointers to weights are in r1 and r3. */
 
 #include "tiles.c"
 
@@ -68,7 +69,7 @@
       "add %[next], %[next], r0\n"                                                           \
       "cmp %[to], r2\n"                                                                      \
       "bne 0b"                                                                               \
-      : [pair0] "+&l"(pair0), [to] "+&r"(to), [next] "+&r"(next), [x] "=&r"(x), [y] "=&r"(y) \
+      : [pair0] "+&r"(pair0), [to] "+&r"(to), [next] "+&r"(next), [x] "=&r"(x), [y] "=&r"(y) \
       : [state] "r"(&state), [count] "r"(count)                                              \
       : "r0", "r2", "r4", "r12", "lr", "q0", "q1", "q2", "q3", "cc", "memory")
 
@@ -94,7 +95,7 @@
       "mov %[pair1], %[pair0]\n"                                                        \
       "cmp r2, #0\n"                                                                    \
       "bgt 0b"                                                                          \
-      : [pair0] "+&l"(pair0), [pair1] "+&l"(pair1), [from] "+&r"(from), [to] "+&r"(to), \
+      : [pair0] "+&r"(pair0), [pair1] "+&r"(pair1), [from] "+&r"(from), [to] "+&r"(to), \
         [x] "=&r"(x)                                                                    \
       : [state] "r"(state), [count] "r"(count)                                          \
       : "r0", "r2", "r4", "r12", "lr", "q0", "q1", "q2", "q3", "cc", "memory")
@@ -109,7 +110,7 @@ SF_INLINE void sf_multiply_vectors(const sf_tile *tile, const uint8_t *weights, 
   const int32_t pairs = (tile->filters + 1) >> 1, even = tile->pixels & ~1;
   uintptr_t from = (uintptr_t)tile->from, to = (uintptr_t)tile->totals, x, y;
   if (even) {
-    uintptr_t pair0 = (uintptr_t)weights, next = to + pitch;
+    uintptr_t next = to + pitch;
     struct {
       uintptr_t from[2], items[2], skip, last, steps[4], to_step, end, weights;
     } state;
@@ -118,19 +119,21 @@ SF_INLINE void sf_multiply_vectors(const sf_tile *tile, const uint8_t *weights, 
     state.items[0] = items;
     state.items[1] = items + step;
     state.skip = stride - passed;
-    state.last = pair0 + (pairs - 1) * stride + passed;
+    state.last = (uintptr_t)weights + (pairs - 1) * stride + passed;
     state.steps[0] = state.steps[1] = 2 * from_pitch - 8 * pairs;
     state.steps[2] = state.steps[3] = 2 * step;
     state.to_step = 2 * pitch - 8 * pairs;
     state.end = to + even * pitch;
-    state.weights = pair0;
+    state.weights = (uintptr_t)weights;
+    register uintptr_t pair0 __asm__("r1") = state.weights;
     SF_BY_TYPES(SF_TWO_PIXELS)
     from = state.from[0];
     items = state.items[0];
   }
   if (tile->pixels & 1) {
-    uintptr_t pair0 = (uintptr_t)weights, pair1 = pair0 + (pairs > 1 ? stride : 0);
     const uintptr_t state[] = {items, (uintptr_t)(2 * stride - passed), to + 8 * pairs};
+    const uintptr_t second = (uintptr_t)weights + (pairs > 1 ? stride : 0);
+    register uintptr_t pair0 __asm__("r1") = (uintptr_t)weights, pair1 __asm__("r3") = second;
     SF_BY_TYPES(SF_ONE_PIXEL)
   }
 }

@@ -153,11 +153,10 @@ typedef union {
 /* It takes several pixels that are clipped alike at a time, or else some channels of one. */
 SF_FUNCTION void sf_pool(const sf_in *in, const sf_out *out, const sf_box *part,
                          const sf_window *window, const sf_reduction *reduction, sf_folder *add,
-                         sf_finisher *finish) {
+                         sf_finisher *finish, sf_channel_totals *totals) {
   const int32_t channels = reduction->channels, most = SF_TOTAL_BYTES / reduction->total_bytes;
   const int32_t pixels = sf_max(most / channels, 1);
   sf_fold fold = {0, 0, channels, 0, window->stride[1] * channels};
-  sf_channel_totals totals;
   sf_patch patch;
   for (int32_t y = part->top; y < part->bottom; y++) {
     sf_move_down(&patch, window, y);
@@ -168,11 +167,11 @@ SF_FUNCTION void sf_pool(const sf_in *in, const sf_out *out, const sf_box *part,
       for (int32_t c = 0; c < channels; c += most) {
         fold.channels = sf_min(channels - c, most);
         const int32_t size = fold.results * fold.channels, skip = c * reduction->item_bytes;
-        sf_start_totals(&totals, size, reduction);
+        sf_start_totals(totals, size, reduction);
         for (int32_t i = 0; i < patch.rows.count; i++) {
-          add(&totals, (const uint8_t *)sf_patch_row(&patch, in, i) + skip, &fold);
+          add(totals, (const uint8_t *)sf_patch_row(&patch, in, i) + skip, &fold);
         }
-        finish(to + skip, &totals, size, patch.rows.count * fold.count, reduction);
+        finish(to + skip, totals, size, patch.rows.count * fold.count, reduction);
       }
     }
   }

@@ -3,7 +3,7 @@
 
 #include "dsp.c"
 
-/* The words of a tile's totals. */
+/* The words of a tile's totals. They are on the stack, in the small frame of a kernel's caller. */
 #define SF_TOTALS 64
 
 /* There are `groups` of `filters`, each over `depth` bytes of a pixel. Weights lie in rows that are
