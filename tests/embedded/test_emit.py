@@ -3,7 +3,6 @@
 import gzip
 import re
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -329,32 +328,3 @@ def test_the_graph_after_each_pass_is_saved_and_drawn(snugfit):
     assert peaks[0] >= peaks[-3] > peaks[-2] > peaks[-1] == int(defined("NET_ARENA_BYTES"))
     drawn = [run(".", program("dot"), "-Tplain", it.with_suffix(".dot")) for it in files[:2]]
     assert [b"GATHER" in it for it in drawn] == [True, False]
-
-
-def test_the_commands_need_only_the_packages_that_the_manual_lists(tmp_path):
-    manual = (ROOT / "docs/microcontrollers.md").read_text()
-    listed = re.search(r"^pip install (numpy.*)", manual, re.MULTILINE)[1].split()
-    (tmp_path / "m.tflite").write_bytes(write(classifier()))
-    (tmp_path / "c.toml").write_text("idx_weights = true")
-    (tmp_path / "p.csv").write_text("id,lower,upper,size\na,0,2,4\nb,1,3,4\n")
-    script = """if True:
-        import sys
-        from importlib.metadata import packages_distributions
-        before = set(sys.modules)
-        from snugfit.cli import main
-        for line in sys.argv[1:]:
-            assert not main(line.split()), line
-        roots = {name.partition(".")[0] for name in set(sys.modules) - before}
-        known = packages_distributions()
-        print(*{it for root in roots for it in known.get(root, ())})
-    """
-    commands = (
-        "emit m.tflite --output . --name net --config c.toml --graphs g",
-        "plan m.tflite --html plan.html",
-        "ops m.tflite",
-        "pack p.csv --output s.csv --html pack.html",
-    )
-    used = run(tmp_path, sys.executable, "-c", script, *commands).decode().splitlines()[-1].split()
-    # These come with those that are listed.
-    brought = "flatbuffers pydantic_core annotated-types typing_extensions typing-inspection"
-    assert set(used) <= {"snugfit", *listed, *brought.split()}

@@ -43,8 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not hasattr(error, "failed_rank") or os.getenv("LOCAL_RANK", "0") == "0":
             _complain(str(error))
     except ModuleNotFoundError as error:
-        extra = "slides" if words[0] == "slides" else "models"
-        _complain(f'{error.name} is missing. In a clone of snugfit, run: pip install ".[{extra}]"')
+        extra = "[slides]" if words[0] == "slides" else "[models]" * (error.name != "torch")
+        _complain(f'{error.name} is missing. In a clone of snugfit, run: pip install ".{extra}"')
     except KeyboardInterrupt:
         _complain("interrupted")
         return 130

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from snugfit.cli.emitting import add_memory_options
 from snugfit.cli.values import add_command, budget, path, size
 
 _MODELS = (
@@ -52,6 +53,7 @@ def _add_planning(parser: argparse.ArgumentParser) -> None:
     add("--methods", type=_methods, metavar="LIST", help="of offload,recompute,tile, or none")
     add("--host-budget", type=size, metavar="SIZE", help="the most pinned RAM to use beside a GPU")
     add("--disk-budget", type=size, metavar="SIZE", help="the most disk to use; 0 for none")
+    add_memory_options(parser, "memory of a .tflite model")
     add = parser.add_argument_group("further questions").add_argument
     add("--sweep", action="store_true", help="time against budget")
     sizes = ["batch", "context", "side"]

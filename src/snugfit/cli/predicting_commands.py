@@ -24,6 +24,7 @@ _OF_A_PLAN = (
     *("sweep", "largest", "measure", "lora", "quantization"),
 )
 _OF_A_TFLITE = "budget", "device", "sweep", "config"
+_OF_FIRMWARE = "stream_input", "stream_output", "regions"
 _WRITERS = {"save": Analysis.save, "html": Analysis.save_html, "dot": Analysis.save_dot}
 
 
@@ -78,7 +79,8 @@ def _planned(model: str, shapes: list[str], options: Namespace) -> Analysis:
         return snugfit.plan(model, _inputs(shapes), **_given(options, *_OF_A_PLAN))
     from snugfit.integrations import tflite
 
-    return tflite.plan(values.path(model), **_for_tflite(options, *_OF_A_PLAN))
+    given = _for_tflite(options, *_OF_A_PLAN) | _of_firmware(options)
+    return tflite.plan(values.path(model), **given)
 
 
 def _ops(model: str | None, shapes: list[str], options: Namespace) -> object:
@@ -92,6 +94,13 @@ def _ops(model: str | None, shapes: list[str], options: Namespace) -> object:
 def _check_config(model: str | None, options: Namespace) -> None:
     if options.config and not (model and _is_tflite(model)):
         raise InputError("--config has the settings of `snugfit emit`, so it needs a .tflite model")
+    if _of_firmware(options) and not (model and _is_tflite(model)):
+        raise InputError("--stream-input, --stream-output and --region need a .tflite model")
+
+
+def _of_firmware(options: Namespace) -> dict[str, Any]:
+    """Returns the options that override a config, so a switch that is turned off counts too."""
+    return {name: it for name in _OF_FIRMWARE if (it := getattr(options, name, None)) is not None}
 
 
 def _for_tflite(options: Namespace, *names: str) -> dict[str, Any]:
