@@ -43,7 +43,7 @@ def denoiser(rows=24):
     return network([wide, back, add(RNG, x, *back.outputs)])
 
 
-@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 5))])
+@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 9))])
 def test_random_networks_give_tflite_micros_outputs(seed, tmp_path):
     model = random_network(seed, depth=5)
     programs = [

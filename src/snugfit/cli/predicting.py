@@ -23,7 +23,9 @@ def add_commands(parent: Any) -> None:
     _add_planning(command("plan", summary, "snugfit plan MODEL [--input SHAPE] [options]"))
 
     summary = "list the known ops; or those of a model, and what blocks it"
-    _add_step(command("ops", summary, "snugfit ops [MODEL] [--input SHAPE] [options]"), _MODELS)
+    ops = command("ops", summary, "snugfit ops [MODEL] [--input SHAPE] [options]")
+    _add_step(ops, _MODELS)
+    ops.add_argument("--tflite", action="store_true", help="list TFLite's ops in place of ATen's")
 
     devices = command("devices", "list this machine's devices with their speeds, and the presets")
     devices.add_argument("--recalibrate", action="store_true", help="measure them again")

@@ -84,6 +84,12 @@ def _planned(model: str, shapes: list[str], options: Namespace) -> Analysis:
 
 
 def _ops(model: str | None, shapes: list[str], options: Namespace) -> object:
+    if options.tflite:
+        if model or options.device:
+            raise InputError("--tflite lists all ops, so it takes no model and no device")
+        from snugfit.integrations.tflite_ops import known_ops
+
+        return known_ops()
     if not (model and _is_tflite(model)):
         return snugfit.ops(model, _inputs(shapes), **_given(options, *_OF_A_STEP))
     from snugfit.integrations import tflite
