@@ -44,7 +44,7 @@ def inputs_for(rng, model):
             case ["mostly", truth]:
                 array = (rng.random(it.shape) < 0.9) == (truth == "true")
             case ["wide"]:
-                array = array * 40 if it.dtype == F32 else array
+                array = array * 100 if it.dtype == F32 else array
             case ["below", *sizes]:
                 array = rng.integers(0, list(map(int, sizes)), it.shape or None)
         arrays.append(np.asarray(array, it.dtype).reshape(it.shape))
@@ -76,8 +76,7 @@ def along_last_axis(op, rng, dtype, shape=None):
 
 def cast(target, rng, dtype):
     shape = some_shape(rng)
-    name = "positive" if target.startswith("u") else "wide"
-    return Layer("CAST", (tensor(shape, dtype, name=name),), (tensor(shape, target),))
+    return Layer("CAST", (tensor(shape, dtype, name="wide"),), (tensor(shape, target),))
 
 
 def _broadcasting(rng, count, shape=None):
@@ -124,6 +123,12 @@ def cumsum(rng, dtype):
     axis = constant(either_end(rng, rng.integers(len(x.shape)), len(x.shape)))
     options = {it: bool(rng.integers(2)) for it in ("exclusive", "reverse")}
     return Layer("CUMSUM", (x, axis), (scaled(rng, x.shape, dtype, 0.2),), options)
+
+
+def top(rng, dtype):
+    make, shape = maker(rng, dtype), [*some_shape(rng)[:-1], pick(rng, (3, 10, 100))]
+    kept = [*shape[:-1], pick(rng, (1, 3))]
+    return Layer("TOPK_V2", (make(shape), constant(kept[-1])), (make(kept), tensor(kept, S32)))
 
 
 def quantifier(op, rng, dtype):
@@ -380,6 +385,7 @@ LITERT = [
     *_of(select, "SELECT_V2", S64, BOOL),
     *_of(quantifier, "REDUCE_ANY", BOOL),
     *_each([add_n, cumsum], S32),
+    *_each([top], *REALS),
     *_each([partial(gather, index_type=S64), tile], F32, S16),
     *_of(batch_blocks, "SPACE_TO_BATCH_ND", S8, S16),
     (_resize("RESIZE_BILINEAR"), S16),

@@ -1,8 +1,10 @@
 """Random networks with branches, strides and reshapes, for the passes and the scheduler."""
 
+from dataclasses import replace
+
 import numpy as np
 from product_layers import activations, conv, dense, depthwise, pool, reduction
-from tflite_files import constant, network
+from tflite_files import constant, network, random_array, tensor
 
 from snugfit.embedded.network import Layer, Tensor
 
@@ -19,14 +21,15 @@ def add(rng, a, b, op="ADD"):
     return Layer(op, (a, b), (activations(rng, a.shape, a.dtype, zero=0),))
 
 
-def random_network(seed, dtype="int8", depth=7):
+def random_network(seed, dtype="int8", depth=7, more_blocks=()):
     rng = np.random.default_rng(seed)
     shapes = [(1, *rng.integers(6, 18, 2), 3), (1, 1, 24, 4), (1, 20, 1, 2)]
     x = activations(rng, shapes[rng.choice(3, p=[0.8, 0.1, 0.1])], dtype, zero=0)
     layers, images, spare = [], [x], []
+    blocks = (*_BLOCKS, *more_blocks)
     for _ in range(depth):
         source = images[-1] if rng.random() < 0.85 else images[rng.integers(len(images))]
-        layers += _BLOCKS[rng.integers(len(_BLOCKS))](rng, source)
+        layers += blocks[rng.integers(len(blocks))](rng, source)
         images.append(layers[-1].outputs[0])
         spare += [images[-1]] * (rng.random() < 0.1)
     layers += _head(rng, images[-1])
@@ -107,6 +110,78 @@ def _regrid(rng, x):
     return [reshape(x, shapes[rng.integers(2 + (columns * depth < 40))])]
 
 
+def _rescaled(x, shape, scale=None, zero=0):
+    """A result whose scale, if it has one, is given as for int8."""
+    if not x.quantization:
+        return like(x, shape)
+    if x.dtype == "int16":
+        return tensor(shape, x.dtype, scale=scale / 256)
+    return tensor(shape, x.dtype, scale=scale, zero=zero)
+
+
+def _layer_norm(rng, x):
+    mean = reduction(rng, "MEAN", x, [3], keep=True)
+    squares = Layer("SQUARED_DIFFERENCE", (x, *mean.outputs), (_rescaled(x, x.shape, 0.1, -128),))
+    variance = _rescaled(x, mean.outputs[0].shape, 0.02, -128)
+    least = np.array(0.1 if x.dtype == "float32" else 5, x.dtype)
+    least = replace(_rescaled(x, (), 0.02), data=least)
+    padded, inverse = like(variance, variance.shape), _rescaled(x, variance.shape, 0.02, -128)
+    return [
+        mean,
+        squares,
+        Layer("MEAN", (*squares.outputs, constant([3])), (variance,), {"keep_dims": True}),
+        Layer("ADD", (variance, least), (padded,)),
+        Layer("RSQRT", (padded,), (inverse,)),
+        Layer("MUL", (x, inverse), (_rescaled(x, x.shape, 0.04),)),
+    ]
+
+
+def _attention(rng, x):
+    """Within each row."""
+    shape = (*x.shape[:3], x.shape[2])
+    scores, weights = _rescaled(x, shape, 0.2), _rescaled(x, shape, 2**-8, -128)
+    weights = _rescaled(x, shape, 2**-7) if x.dtype == "int16" else weights
+    return [
+        Layer("BATCH_MATMUL", (x, x), (scores,), {"adj_y": True}),
+        Layer("SOFTMAX", (scores,), (weights,), {"beta": 0.3}),
+        Layer("BATCH_MATMUL", (weights, x), (like(x, x.shape),), {"adj_y": False}),
+    ]
+
+
+def _masked(rng, x):
+    size, mask = like(x, x.shape), constant(random_array(rng, x.shape[2:], "bool"))
+    layers = [Layer("ABS", (x,), (size,))]
+    if x.dtype == "int8":  # a float near the other could fall on either side
+        mask, level = tensor(x.shape, "bool"), replace(like(x, ()), data=np.array(20, x.dtype))
+        layers.append(Layer("GREATER", (size, level), (mask,)))
+    return [*layers, Layer("SELECT_V2", (mask, size, x), (like(x, x.shape),))]
+
+
+def _shuffled(rng, x):
+    """Pixels are spread out, their channels are reordered, and they are packed again."""
+    _, rows, columns, _ = x.shape
+    deep, order = conv(rng, x, 8, zero=0, gain=3), constant([1, 0])
+    (y,), options = deep.outputs, {"block_size": 2}
+    wide, mixed = (like(y, (1, 2 * rows, 2 * columns, 2)) for _ in range(2))
+    return [
+        deep,
+        Layer("DEPTH_TO_SPACE", (y,), (wide,), options),
+        Layer("GATHER", (wide, order), (mixed,), {"axis": 3}),
+        Layer("SPACE_TO_DEPTH", (mixed,), (like(y, y.shape),), options),
+    ]
+
+
+def _mirrored(rng, x):
+    amounts = np.array([[0, 0], *rng.integers(np.minimum(x.shape[1:3], 3), size=(2, 2)).T, [0, 0]])
+    y = like(x, x.shape + amounts.sum(1))
+    return [Layer("MIRROR_PAD", (x, constant(amounts, "int32")), (y,), {"mode": "REFLECT"})]
+
+
+def _tripled(rng, x):
+    other = Layer("ELU", (x,), (like(x, x.shape),))
+    return [other, Layer("ADD_N", (x, *other.outputs, x), (_rescaled(x, x.shape, 0.1),))]
+
+
 def _head(rng, x):
     flat = reshape(x, (1, x.size))
     heads = (
@@ -121,3 +196,5 @@ _BLOCKS = (
     *(_conv, _conv, _conv, _pool, _inverted_residual, _downsampling_residual, _excitation),
     *(_u, _pad, _crop, _activation, _regrid),
 )
+# What transformers and their kin add. TFLite Micro runs the first three in int16 too.
+MORE_BLOCKS = _layer_norm, _attention, _masked, _shuffled, _mirrored, _tripled

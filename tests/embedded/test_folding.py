@@ -64,6 +64,8 @@ def test_folding_gives_what_the_kernels_compute(tmp_path):
         ("REDUCE_PROD", (TABLE, [0, -2]), {"keep_dims": True}, np.int32([[4, 10, 18]])),
         ("REDUCE_PROD", (TABLE[1], 0), {}, np.int32(120)),
         ("CAST", ([1.9, -1.9],), {}, np.int32([1, -1])),
+        ("CAST", ([np.nan, 300, -np.inf],), {}, np.int8([0, 127, -128])),
+        ("CAST", (3e9,), {}, np.int32(2**31 - 1)),
         ("RANGE", (7, 0, -3), {}, np.int32([7, 4, 1])),
         ("FLOOR_DIV", (np.int64([-(2**40) - 1]), np.int64(2)), {}, np.int64([-(2**39) - 1])),
         ("CAST", ([3, 4],), {}, np.int64([3, 4])),

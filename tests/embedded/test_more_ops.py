@@ -1,9 +1,11 @@
 """Functions, comparisons, lookups and matrix products, against TFLite Micro or else LiteRT."""
 
+import shutil
+
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from cortex_m import CORES, run_on
+from cortex_m import CORES, GCC, run_on
 from firmware import assert_matches, assert_same, compiled, reference, run, run_all, write_c
 from more_layers import (
     LITERT,
@@ -15,8 +17,10 @@ from more_layers import (
     lstm,
     matmul,
     pairwise,
+    svdf,
 )
 from programs import program
+from random_networks import MORE_BLOCKS, random_network
 from tflite_files import constant, network, tensor, write
 
 from snugfit.embedded.kernel import grid_of
@@ -60,11 +64,21 @@ def test_random_layers_match(family, tmp_path):
     assert_matches(model, tmp_path, ways=WAYS, **runs)
 
 
-def assert_matches_on(core, folder, model, runs, *builds):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(0, "int8"), (1, "float32"), (2, "int8"), (3, "int16")]
+)
+def test_random_networks_stream_through_them(seed, dtype, tmp_path):
+    blocks = MORE_BLOCKS[: 3 if dtype == "int16" else None] * 4
+    model = random_network(seed, dtype, 5, blocks)
+    assert_matches(model, tmp_path, ways=["least"])
+
+
+def assert_matches_on(core, folder, model, runs, *builds, compiler=GCC):
     program("arm-none-eabi-gcc"), program("qemu-system-arm")
     write_c(compiled(parse(write(model)), "whole"), folder)
     for flags in builds:
-        build = run_on(core, folder, model, runs["inputs"], flags)
+        build = run_on(core, folder, model, runs["inputs"], flags, compiler)
         assert_same([it.outputs for it in build.runs], runs["expected"], model, str(flags))
         assert build.largest_frame <= 512
 
@@ -84,9 +98,13 @@ def test_dot_products_match_with_every_remainder_and_with_few_registers(core, tm
     rng = np.random.default_rng(0)
     sizes = [(2, depth, count) for depth, count in zip(range(61, 70), range(30, 39), strict=True)]
     layers = [matmul(rng, "int8", it, ([], []), (False, y)) for it in sizes for y in (False, True)]
+    layers += [matmul(rng, "int8", (3, 5, 21), ([], []), (True, y)) for y in (False, True)]
     layers.append(lstm(rng, "int16", steps=2, depth=259, units=9))
+    layers += [make(rng, dtype) for make in (svdf, svdf, lstm) for dtype in ("int8", "int16")]
     builds = ["-O0", "-ffixed-r9"], ["-Os"], ["-O2", "-mno-unaligned-access"]
-    assert_matches_on(core, tmp_path, *case(layers, rng), *builds)
+    assert_matches_on(core, tmp_path, *case(layers, rng, runs=9), *builds)
+    if shutil.which("clang"):
+        assert_matches_on(core, tmp_path, *case(layers, rng), ["-O2"], compiler="clang")
 
 
 @pytest.mark.slow
@@ -162,7 +180,10 @@ def _where_the_oracles_stop():
     yield "FLOOR_DIV", pairs, np.int32([least, 0, -4, -4])
     yield "FLOOR_MOD", pairs, np.int32([0, 0, 1, -1])
     yield "FLOOR_DIV", [np.float32([1]), np.float32([0.1])], np.float32([9])
-    yield "CAST", [np.float32([np.nan, -np.inf, 1e30, -2.9, 3e9])], np.int64([0, 0, 0, -2, 3e9])
+    reals = np.float32([np.nan, -np.inf, 1e30, -2.9, 3e9])
+    yield "CAST", [reals], np.int64([0, -(2**63), 2**63 - 1, -2, 3 * 10**9])
+    yield "CAST", [reals], np.int32([0, least, most, -2, most])
+    yield "CAST", [reals], np.uint32([0, 0, 2**32 - 1, 0, 3 * 10**9])
     yield "ROUND", [np.float32([0.5, 1.5, -2.5])], np.float32([0, 2, -2])
     yield "NOT_EQUAL", [np.float32([np.nan, np.inf])] * 2, np.bool_([True, False])
     yield "GREATER_EQUAL", [np.float32([np.nan, np.inf])] * 2, np.bool_([False, True])
@@ -235,6 +256,13 @@ def test_a_strip_of_a_row_needs_no_more_than_it_reads(layer, needed, is_in_place
     assert kernel.domain == grid_of(layer.outputs[0])
     assert [it.needed(SAME) for it in kernel.access.operands] == needed
     assert kernel.reads[0].itemwise == is_in_place
+
+
+@pytest.mark.slow
+def test_the_c_of_every_kernel_is_also_cxx(tmp_path):
+    kinds = [it for kinds, _ in FAMILIES.values() for it in kinds]
+    write_c(compiled(network(layers_of(kinds, np.random.default_rng(0))), "whole"), tmp_path)
+    run(tmp_path, program("g++"), "-xc++", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "net.c")
 
 
 def test_a_sum_of_many_tensors_takes_little_stack(tmp_path):

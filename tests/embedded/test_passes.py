@@ -80,7 +80,7 @@ def test_the_arithmetic_of_shapes_is_folded(tmp_path):
 
 def test_a_relu_is_fused_only_where_no_bit_changes(tmp_path):
     rng, layers, outputs, kept = np.random.default_rng(0), [], [], 0
-    for dtype in "int8", "float32":
+    for dtype in "int8", "int16", "float32":
         for op, case in (
             *(("RELU", "fuses"), ("RELU6", "fuses"), ("RELU", "rescales")),
             *(("RELU", "is an output too"), ("RELU6", "is clamped already")),
@@ -93,7 +93,7 @@ def test_a_relu_is_fused_only_where_no_bit_changes(tmp_path):
             outputs += [z, y] if case == "is an output too" else [z]
             kept += case != "fuses" and (case, dtype) != ("rescales", "float32")
     fused = rewrites.fuse_activations(model := network(layers, outputs=outputs))
-    assert sum(op.startswith("RELU") for op in ops(fused)) == kept == 5
+    assert sum(op.startswith("RELU") for op in ops(fused)) == kept == 8
     assert_unchanged(model, [fused], tmp_path)
 
 

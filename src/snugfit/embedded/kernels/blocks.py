@@ -31,10 +31,11 @@ def fold_pixels(layer: Layer) -> Kernel:
     wide, (batch, height, width, depth) = (x, y.shape) if deepens else (y, x.shape)
     fits = wide.shape == (batch, height * side, width * side, depth / side**2)
     require(fits, f"blocks of {side} cannot make {y.layout} from {x.layout}")
-    spans = (Span(it, side, high=side - 1) if deepens else Span(it, per=side) for it in (0, 1))
+    span = Span(0, side, high=side - 1) if deepens else Span(0, per=side)
     grid, domain = ((batch * it.shape[1], it.shape[2]) for it in (x, y))
     code = f"sf_{layer.op.lower()}($in0, $out0, $part, {side});"
-    return Kernel(code, (Read(x, grid, *spans),), (y,), domain, flops=batch * height * width * side)
+    read = Read(x, grid, span, span._replace(axis=1))
+    return Kernel(code, (read,), (y,), domain, flops=batch * height * width * side)
 
 
 @register_pieces("SPACE_TO_BATCH_ND")

@@ -71,7 +71,12 @@ def cast_constant(layer: Layer) -> list[Array] | None:
     require_shape(y, x.shape)
     require("complex" not in x.dtype + y.dtype, "it is complex")
     with np.errstate(all="ignore"):
-        return [x.data.astype(y.dtype)]
+        found = x.data.astype(y.dtype)
+        if x.data.dtype.kind == "f" and found.dtype.kind in "iu":
+            limits = np.iinfo(y.dtype)
+            found[x.data >= limits.max], found[x.data <= limits.min] = limits.max, limits.min
+            found[np.isnan(x.data)] = 0
+    return [found]
 
 
 def conversion(layer: Layer) -> tuple[Tensor, Tensor]:

@@ -148,9 +148,10 @@ def _quantized(it: _Tensors, clip: float) -> _Constants:
     gates: list[int] = []
     products = {"x": (it.x, it.weights), "hidden": (it.hidden, it.recurrent_weights)}
     for name, (source, weights) in products.items():
-        for scale, zero in map(scale_and_zero, weights):
-            require(zero == 0, "its weights have a zero point")
-            gates += quantize_multiplier(scale_and_zero(source)[0] * scale / _GATE_STEP)
+        steps, zeros = zip(*map(scale_and_zero, weights), strict=True)
+        require(not any(zeros), "its weights have a zero point")
+        factors = [scale_and_zero(source)[0] * step / _GATE_STEP for step in steps]
+        gates += np.transpose([*map(quantize_multiplier, factors)]).ravel().tolist()
         constants[f"{name}_weights"] = _by_gate(weights, 1)
 
     (cell_scale, _), (hidden_scale, zero) = scale_and_zero(it.cell), scale_and_zero(it.hidden)

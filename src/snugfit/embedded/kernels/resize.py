@@ -124,10 +124,10 @@ def take_pixels(x: Tensor, y: Tensor, rows: Array, columns: Array) -> Kernel | N
     its own place. None if there are too many."""
     if max(*grid_of(x), *grid_of(y)) > _MOST_POSITIONS:
         return None
-    spans = (_span(axis, 1, 1, it, np.zeros(1)) for axis, it in enumerate((rows, columns)))
+    down, across = (_span(axis, 1, 1, it, np.zeros(1)) for axis, it in enumerate((rows, columns)))
     return Kernel(
         "sf_resize_nearest($in0, $out0, $part, $rows, $columns);",
-        (Read(x, grid_of(x), *spans),),
+        (Read(x, grid_of(x), down, across),),
         (y,),
         grid_of(y),
         {"rows": rows.astype(np.uint16), "columns": columns.astype(np.uint16)},

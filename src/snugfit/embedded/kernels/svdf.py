@@ -46,9 +46,10 @@ def svdf(layer: Layer) -> Kernel:
         activation = layer.options.get("fused_activation_function", "NONE")
         params = np.array(activation_range(activation, y), np.float32)
     sizes = {"batches": batches, "depth": depth, "filters": filters, "memory": memory, "rank": rank}
-    function = f"sf_svdf_{suffix_of(state)}"
+    arguments = "$in0, $out0, $out1, $shape, $weights, $times, $bias, $params"
+    arguments += f", {state.itemsize}, sf_svdf_filter_{suffix_of(state)}" * is_int8
     return Kernel(
-        f"{function}($in0, $out0, $out1, $shape, $weights, $times, $bias, $params);",
+        f"sf_svdf_{suffix_of(x)}({arguments});",
         (Read(x), Read(state)),
         (y, state),
         constants={

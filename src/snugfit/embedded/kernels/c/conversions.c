@@ -99,13 +99,17 @@ SF_FUNCTION void sf_cast_to_float(const void *from, void *to, int32_t nbytes, co
   }
 }
 
-/* What no int64 holds becomes 0, since C leaves that undefined. */
+/* It saturates, and NaN becomes 0. */
 SF_FUNCTION void sf_cast_from_float(const void *from, void *to, int32_t nbytes,
                                     const void *params) {
-  const int32_t type = *(const int32_t *)params;
+  const int32_t type = *(const int32_t *)params, is_signed = type > 0;
+  const int64_t high = (int64_t)(UINT64_MAX >> (64 - 8 * sf_type_bytes(type) + is_signed));
+  const int64_t low = is_signed ? -high - 1 : 0;
+  const float most = (float)high, least = (float)low;
   for (int32_t i = 0; i < nbytes / 4; i++) {
-    const float x = ((const float *)from)[i], size = fabsf(x);
-    const int64_t y = size < 2147483648.0f ? (int32_t)x : size < 9.223372e18f ? (int64_t)x : 0;
+    const float x = ((const float *)from)[i];
+    int64_t y = x >= most ? high : x <= least ? low : 0;
+    if (x > least && x < most) y = fabsf(x) < 2147483648.0f ? (int32_t)x : (int64_t)x;
     sf_store_wide(to, i, type, type == SF_BOOL ? x != 0 : y);
   }
 }

@@ -1,5 +1,6 @@
 /* Functions of one number in fixed point, with the roundings of TFLite Micro. */
 
+#include "dsp.c"
 #include "fixed_point.c"
 
 /* Of a number above 0. */
@@ -13,7 +14,14 @@ SF_INLINE int32_t sf_leading_zeros(uint32_t x) {
 #endif
 }
 
-SF_INLINE int32_t sf_saturate_s16(int32_t x) { return sf_clamp(x, INT16_MIN, INT16_MAX); }
+SF_INLINE int32_t sf_saturate_s16(int32_t x) {
+#if SF_DSP
+  __asm__("ssat %0, #16, %1" : "=r"(x) : "r"(x) : "cc");
+  return x;
+#else
+  return sf_clamp(x, INT16_MIN, INT16_MAX);
+#endif
+}
 
 /* 1 / (1 + x), for x from 0 to 1 and both times 2^31, by three of Newton's steps. */
 SF_INLINE int32_t sf_one_over_one_plus(int32_t x) {
@@ -40,22 +48,25 @@ SF_FUNCTION int32_t sf_inverse_root(int32_t x, int32_t *shift) {
   return sf_high_multiply(y, 1518500250) << sf_max(pairs - 11, 0); /* sqrt(1/2) */
 }
 
+/* Inlined a dozen times, it would take much stack when nothing is optimised. */
+SF_FUNCTION int32_t sf_times(int32_t a, int32_t b) { return sf_high_multiply(a, b); }
+
 /* log(x / 2^19) times 2^26, for x from 2^19. With r near 2^(-1/4) as the digits of x, it is a
    multiple of log(2) / 2 plus a ratio of polynomials in r. */
 SF_FUNCTION int32_t sf_logarithm(int32_t x) {
   const int32_t root = 1518500250, centre = 1805811301; /* 2^(-1/2) and 2^(-1/4) */
   const int32_t a = sf_leading_zeros((uint32_t)x) - 1;
-  const int32_t b = sf_leading_zeros((uint32_t)sf_high_multiply(x, root)) - 1;
-  const int64_t a_digits = 2 * (int64_t)sf_high_multiply(x << a, root), b_digits = (int64_t)x << b;
+  const int32_t b = sf_leading_zeros((uint32_t)sf_times(x, root)) - 1;
+  const int64_t a_digits = 2 * (int64_t)sf_times(x << a, root), b_digits = (int64_t)x << b;
   const int32_t r = (int32_t)(a_digits < b_digits ? a_digits : b_digits);
   const int32_t quarters = sf_max(45 - 4 * a, 47 - 4 * b);
   const int32_t p = (int32_t)(((int64_t)r + centre + 1) >> 1), q = 2 * (r - centre);
-  const int32_t square = sf_high_multiply(q, q), cube = sf_high_multiply(q, square);
-  const int32_t above = sf_high_multiply(q, r) + sf_high_multiply(cube, 117049297);
-  const int32_t series = 1057819769 + q + sf_high_multiply(square, 127690142);
-  const int32_t below = sf_high_multiply(p, series) + sf_high_multiply(q, 638450708);
-  const int32_t rest = sf_high_multiply(sf_shift_right(above, 6), sf_one_over_one_plus(below));
-  return 2 * (sf_high_multiply(sf_shift_left(quarters, 23), 1488522236) + rest); /* log(2) */
+  const int32_t square = sf_times(q, q), cube = sf_times(q, square);
+  const int32_t above = sf_times(q, r) + sf_times(cube, 117049297);
+  const int32_t series = 1057819769 + q + sf_times(square, 127690142);
+  const int32_t below = sf_times(p, series) + sf_times(q, 638450708);
+  const int32_t rest = sf_times(sf_shift_right(above, 6), sf_one_over_one_plus(below));
+  return 2 * (sf_times(sf_shift_left(quarters, 23), 1488522236) + rest); /* log(2) */
 }
 
 /* Interpolates between the entries of a table, which are 2^bits apart, and scales by 2^bits. */

@@ -88,8 +88,9 @@ SF_FUNCTION void sf_lstm_f32(const sf_in *in, const sf_out *out, const sf_out *h
   }
 }
 
-/* Each factor is a multiplier and a shift. Those of the gates are for the input, and then for the
-   hidden state. `cell * cell_times / 2^cell_bits` is the argument of sf_tanh_at. */
+/* Each factor is a multiplier and a shift. The gates have four multipliers and four shifts for the
+   input, and then for the hidden state. `cell * cell_times / 2^cell_bits` is the argument of
+   sf_tanh_at. */
 typedef struct {
   int32_t gates[16], update[2], hidden[2];
   int32_t item_bytes, x_zero, zero, low, high, cell_times, cell_bits;
@@ -107,6 +108,14 @@ typedef struct {
 /* Adds those to `count` gates from number `first` on, in steps of 2^-12. */
 typedef void sf_gate_adder(int16_t *gates, int32_t first, int32_t count, const sf_gate_terms *it);
 
+SF_LANEWISE sf_ints sf_saturate_ints(sf_ints x) {
+#if SF_HELIUM
+  return sf_clamp_ints(x, INT16_MIN, INT16_MAX);
+#else
+  return sf_saturate_s16(x);
+#endif
+}
+
 SF_FUNCTION void sf_add_to_gates_s8(int16_t *gates, int32_t first, int32_t count,
                                     const sf_gate_terms *it) {
   const sf_dot_shape shape = {it->depth, 1, it->zero, 1, it->depth, 0};
@@ -118,11 +127,13 @@ SF_FUNCTION void sf_add_to_gates_s8(int16_t *gates, int32_t first, int32_t count
   }
   sf_dot_s8(totals, count, (const int8_t *)it->items, it->weights + first * it->depth, &shape,
             sf_dot_rows);
-  for (int32_t gate = 0; gate < 4; gate++) {
-    const int32_t multiplier = it->factors[2 * gate], shift = it->factors[2 * gate + 1];
+  for (int32_t gate = 0; gate < 4; gate += SF_INTS) {
+    const sf_ints multiplier = sf_load_s32(it->factors + gate, SF_INTS);
+    const sf_ints shift = sf_load_s32(it->factors + 4 + gate, SF_INTS);
     for (int32_t i = gate; i < count; i += 4) {
-      const int32_t term = sf_saturate_s16(sf_rescale(totals[i], multiplier, shift));
-      gates[i] = (int16_t)sf_saturate_s16(gates[i] + term);
+      const sf_ints total = sf_load_s32(totals + i, SF_INTS);
+      const sf_ints term = sf_saturate_ints(sf_rescale_ints(total, multiplier, shift));
+      sf_store_s16(gates + i, sf_saturate_ints(sf_load_s16(gates + i, SF_INTS) + term), SF_INTS);
     }
   }
 }
@@ -139,8 +150,8 @@ SF_FUNCTION void sf_add_to_gates_s16(int16_t *gates, int32_t first, int32_t coun
       for (int32_t gate = 0; gate < 4; gate++) totals[gate] += sums[gate];
     }
     for (int32_t gate = 0; gate < 4; gate++) {
-      const int32_t *factor = it->factors + 2 * gate;
-      const int32_t term = sf_saturate_s16(sf_rescale_wide(totals[gate], factor[0], factor[1]));
+      const int32_t *factor = it->factors + gate;
+      const int32_t term = sf_saturate_s16(sf_rescale_wide(totals[gate], factor[0], factor[4]));
       gates[gate] = (int16_t)sf_saturate_s16(gates[gate] + term);
     }
   }

@@ -47,9 +47,10 @@ SF_FUNCTION void sf_matmul_s8(const sf_line *line, const void *params) {
     sf_dot_s8(totals, count, (const int8_t *)line->a + first * line->a_step,
               (const int8_t *)line->b + first * line->b_step, &p->dots,
               by_rows ? sf_dot_rows : sf_dot_columns);
-    for (int32_t i = 0; i < count; i++) {
-      const int32_t y = sf_wrapping_add(sf_rescale(totals[i], multiplier, shift), zero);
-      out[i] = (int8_t)sf_clamp(y, INT8_MIN, INT8_MAX);
+    for (int32_t i = 0; i < count; i += SF_INTS) {
+      const sf_ints total = sf_load_s32(totals + i, count - i);
+      const sf_ints y = sf_rescale_ints(total, sf_splat(multiplier), sf_splat(shift));
+      sf_store_s8(out + i, sf_clamp_ints(sf_add_ints(y, sf_splat(zero)), -128, 127), count - i);
     }
   }
 }

@@ -26,10 +26,10 @@ SF_FUNCTION void sf_list_term(void *terms, int32_t at, const sf_in *in) {
     const int32_t length = (part->right - part->left) * out->pixel_bytes / (int32_t)sizeof(type); \
     (void)p;                                                                            \
     for (int32_t y = part->top; y < part->bottom; y++) {                                \
-      for (int32_t first = 0; first < length; first += 32) {                            \
-        const int32_t some = sf_min(length - first, 32);                                \
+      for (int32_t first = 0; first < length; first += 16) {                            \
+        const int32_t some = sf_min(length - first, 16);                                \
         type *to = (type *)sf_write(out, y, part->left) + first;                        \
-        total_type totals[32];                                                          \
+        total_type totals[16];                                                          \
         for (int32_t i = 0; i < some; i++) totals[i] = (total_type)(-(count + 1) * zero); \
         for (int32_t n = 0; n < count; n++) {                                           \
           sf_in in;                                                                     \
