@@ -6,7 +6,7 @@ together weigh about as much as one patient. For a proportion that is Jeffreys's
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -42,9 +42,11 @@ class Metric:
     resampled: Statistic
     sizes: Array | None = None  # how much each row counts, if not all alike
     fewest_patients: int = 2  # for an interval
+    strata: int = 1  # classes that each have a mean of their own
+    is_count: bool = False  # whether it counts the rows that are right
 
 
-def average(metrics: Sequence[Metric]) -> Metric:
+def average(metrics: Sequence[Metric], strata: int = 1) -> Metric:
     """Returns the mean of several classes' metrics. They share one prior's weight, since their
     errors cancel in a mean and the priors' pull would not."""
 
@@ -54,7 +56,8 @@ def average(metrics: Sequence[Metric]) -> Metric:
 
     sizes = [it.sizes / it.sizes.sum() for it in metrics if it.sizes is not None]
     value = float(np.mean([metric.value for metric in metrics]))
-    return Metric(value, resampled, np.sum(sizes, 0) if sizes else None, metrics[0].fewest_patients)
+    all_sizes = np.sum(sizes, 0) if sizes else None
+    return replace(metrics[0], value=value, resampled=resampled, sizes=all_sizes, strata=strata)
 
 
 class Bootstrap:
@@ -68,17 +71,18 @@ class Bootstrap:
         self._weights = np.random.default_rng(0).standard_exponential((self.patients, draws))
         self._blocks = -(-rows * draws // _BLOCK)
 
-    def resample(self, statistic: Statistic, seed: int = 1) -> Array:
+    def resample(self, statistic: Statistic, seed: int = 1, has_prior: bool = True) -> Array:
         """Returns the statistic of each draw. `seed` changes only the prior's weights."""
         rng, rows = np.random.default_rng(seed), self.patient_of_row
         blocks = np.array_split(self._weights, self._blocks, axis=1)
-        draws = (Draws(block[rows], len(rows) / self.patients, rng) for block in blocks)
+        draws = (Draws(it[rows], len(rows) / self.patients, rng, has_prior) for it in blocks)
         return np.concatenate([*map(statistic, draws)])
 
     def estimate(self, metric: Metric) -> Estimate:
         if reason := self._too_few(metric):
             return Estimate(metric.value, note=reason)
-        tail = self.tail(metric.sizes)
+        freedom, widening = self._small_sample(metric)
+        tail = ndtr(stdtrit(freedom, 0.025) * widening)  # 2.5% in a large cohort, else less
         low, high = np.quantile(self.resample(metric.resampled), [tail, 1 - tail]).tolist()
         if not high - low > _ROUNDING * abs(metric.value):
             return Estimate(metric.value, note="it is the same for every patient")
@@ -89,26 +93,24 @@ class Bootstrap:
         value, pair = first.value - second.value, (first.value, second.value)
         if reason := self._too_few(first):
             return Difference(value, None, None, reason, None, *pair)
-        error = float(np.std(self.resample(first.resampled) - self.resample(second.resampled, 2)))
+        # A count rests on the few rows where the models disagree, so it needs its prior. In other
+        # metrics that would drown the small, steady difference between two similar models.
+        pairs = enumerate((first, second), 1)
+        ours, theirs = (self.resample(it.resampled, seed, first.is_count) for seed, it in pairs)
+        error = float(np.std(ours - theirs))
         if not error > _ROUNDING * abs(first.value):
             return Difference(value, None, None, "it is the same for every patient", None, *pair)
-        freedom, widening = self._small_sample(first.sizes)
+        freedom, widening = self._small_sample(first)
         margin = float(stdtrit(freedom, 0.975)) * error * widening
         p_value = 2 * float(stdtr(freedom, -abs(value) / (error * widening)))
         return Difference(value, value - margin, value + margin, "", p_value, *pair)
 
-    def tail(self, sizes: Array | None = None) -> float:
-        """Returns the share of draws to leave out at each end. It is 2.5% in a large cohort, and
-        less in a small one, as Student's t is wider than the normal distribution."""
-        freedom, widening = self._small_sample(sizes)
-        return float(ndtr(stdtrit(freedom, 0.025) * widening))
-
-    def _small_sample(self, sizes: Array | None) -> tuple[float, float]:
+    def _small_sample(self, metric: Metric) -> tuple[float, float]:
         """Returns the degrees of freedom, from Kish's effective number of patients, and the factor
         by which the draws understate a standard error."""
-        shares = np.bincount(self.patient_of_row, sizes)
-        freedom = max(1.0, float(shares.sum() ** 2 / (shares**2).sum()) - 1)
-        return freedom, (1 + 2 / freedom) ** 0.5
+        shares = np.bincount(self.patient_of_row, metric.sizes)
+        freedom = max(1.0, float(shares.sum() ** 2 / (shares**2).sum()) - metric.strata)
+        return freedom, (1 + (metric.strata + 1) / freedom) ** 0.5
 
     def _too_few(self, metric: Metric) -> str:
         counted = np.count_nonzero(np.bincount(self.patient_of_row, metric.sizes))

@@ -13,6 +13,7 @@ from snugfit.slides.metrics.records import Array, Curve, Estimate
 
 BINS = 10
 _PATIENTS_IN_A_BIN = 10
+_PRIOR = 0.125, 0.125
 _SUREST = 30.0  # log odds; beyond them a logistic regression has no gradient to follow
 _TOO_FEW = f"fewer than {FEWEST_FOR_A_SPREAD} patients"
 
@@ -43,17 +44,19 @@ def expected_error(happened: Array, odds: Array, bootstrap: Bootstrap) -> Estima
     value = float(np.abs(gaps).sum())
     if bootstrap.patients < FEWEST_FOR_A_SPREAD:
         return Estimate(value, note=_TOO_FEW)
-    # The prior has a patient of whom the model is wrongly sure, each way.
-    all_bins, all_residuals = np.append(bin_of_row, [0, BINS - 1]), np.append(residuals, [1, -1])
+    # The prior is the lowest probability and the highest, both wrong.
+    ends = [odds.argmin(), odds.argmax()]
+    all_bins = np.append(bin_of_row, bin_of_row[ends])
+    all_residuals = np.append(residuals, [1, 0] - probability[ends])
 
     def resampled(draws: Draws) -> Array:
-        weights = draws.with_prior([0.125, 0.125])
+        weights = draws.with_prior(_PRIOR)
         return (weighted.totals(all_bins, BINS, weights, all_residuals) / weights.sum(0)).T  # type: ignore[no-any-return]
 
-    drawn, level = bootstrap.resample(resampled), 1 - bootstrap.tail()
-    noise = float(np.quantile(np.abs(drawn - gaps).sum(1), level))
-    high = float(np.quantile(np.abs(drawn).sum(1), 0.975))
-    return Estimate(value, max(0.0, value - noise), max(high, value))
+    drawn = bootstrap.resample(resampled)
+    noise = float(np.quantile(np.abs(drawn - gaps).sum(1), 0.975))
+    margin = float(stdtrit(bootstrap.patients - 1, 0.975) * np.abs(drawn).sum(1).std())
+    return Estimate(value, max(0.0, value - noise), min(1.0, value + margin))
 
 
 def slope_and_intercept(happened: Array, odds: Array, bootstrap: Bootstrap) -> dict[str, Estimate]:

@@ -16,7 +16,7 @@ from sklearn.metrics import (
 
 from snugfit.slides.metrics import calibration, weighted
 from snugfit.slides.metrics.bootstrap import Bootstrap, Metric, average
-from snugfit.slides.metrics.means import bounded, proportion
+from snugfit.slides.metrics.means import proportion, with_extremes
 from snugfit.slides.metrics.predictions import Column, Metrics, Predictions, Thresholds
 from snugfit.slides.metrics.records import Array, Curve, Estimate
 
@@ -25,9 +25,8 @@ _SUREST = 1e4  # log odds that stand for a probability of exactly 0 or 1
 # The prior of a ranking has a positive and a negative that are ranked right, then two that are not.
 _PRIOR_TRUTH = np.array([True, False, True, False])
 _PRIOR_SCORES = np.array([np.inf, -np.inf, -np.inf, np.inf])
-_AUC_PRIOR = 0.25, 0.25, 0.25, 0.25
-_AUPRC_PRIOR = 0.25, 0.25, 0.25, 0.25
-_BRIER_PRIOR = 0.25, 0.25
+_AUC_PRIOR = 0.5, 0.5, 0.125, 0.125
+_AUPRC_PRIOR = 0.05, 0.25, 0.125, 0.125  # less of the first, since a small sample flatters it
 
 
 def log_odds(logits: Array) -> Array:
@@ -67,13 +66,11 @@ class Classification(Predictions):
         if each:
             metrics |= {name: average([it[name] for it in each]) for name in each[0]}
             recalls = [proportion(is_right, self.truth == at) for at in present]
-            metrics["balanced_accuracy"] = average(recalls)
+            metrics["balanced_accuracy"] = average(recalls, strata=len(recalls))
         metrics["accuracy"] = proportion(is_right)
         if self._is_binary():
             metrics |= self._at_threshold(self.positive, odds, thresholds)
-        errors = (expit(odds) - np.eye(len(self.classes))[self.truth])[:, self._scored()]
-        worst = 1 if self._is_binary() else 2
-        return metrics | {"brier": bounded((errors**2).sum(1), worst, _BRIER_PRIOR)}
+        return metrics | {"brier": self._brier(expit(odds))}
 
     def other_estimates(self, bootstrap: Bootstrap) -> dict[str, Estimate]:
         odds = log_odds(self.logits)
@@ -126,6 +123,13 @@ class Classification(Predictions):
         with np.errstate(invalid="ignore"):  # `why_unusable` reports a NaN
             np.logaddexp.at(sums, group_of_row, log_softmax(outputs, axis=1))
         return sums - np.log(sizes)[:, None]  # type: ignore[no-any-return]
+
+    def _brier(self, probabilities: Array) -> Metric:
+        """Its prior is the model's surest prediction, once right and once wrong."""
+        surest = probabilities[probabilities.max(1).argmax()]
+        truth = np.append(self.truth, [surest.argmax(), surest.argmin()])
+        errors = np.vstack([probabilities, surest, surest]) - np.eye(len(self.classes))[truth]
+        return with_extremes((errors[:, self._scored()] ** 2).sum(1))
 
     def _is_binary(self) -> bool:
         return len(self.classes) == 2

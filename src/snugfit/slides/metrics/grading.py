@@ -15,7 +15,7 @@ from snugfit.slides.metrics.predictions import Column, Metrics, Predictions, Thr
 from snugfit.slides.metrics.records import Array
 
 _ONE_GRADE = "only one grade"
-_PRIOR = 1.0  # patients
+_PRIOR = 0.75  # patients
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Grading(Predictions):
                 lambda draws: weighted.quadratic_kappa(truth, predicted, draws.with_prior(prior)),
             )
             recalls = [proportion(errors == 0, self.truth == at) for at in present]
-            metrics["balanced_accuracy"] = average(recalls)
+            metrics["balanced_accuracy"] = average(recalls, strata=len(recalls))
         return metrics | {
             "accuracy": proportion(errors == 0),
             "within_one": proportion(errors <= 1),

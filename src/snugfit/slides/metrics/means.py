@@ -18,13 +18,14 @@ def proportion(is_so: Array, among: Array | None = None) -> Metric:
     return Metric(
         float(is_so[among].mean()),
         lambda draws: weighted.mean(values, draws.with_prior(JEFFREYS), counted),
+        is_count=True,
     )
 
 
-def bounded(values: Array, most: float, prior: tuple[float, float]) -> Metric:
-    """Returns the mean of values from 0 to `most`. The prior's patients are at those ends."""
-    extended = np.append(values, [0, most])
-    return Metric(float(values.mean()), lambda it: weighted.mean(extended, it.with_prior(prior)))
+def with_extremes(values: Array) -> Metric:
+    """Returns the mean of all values but the last two, which are the prior's."""
+    mean = float(values[:-2].mean())
+    return Metric(mean, lambda draws: weighted.mean(values, draws.with_prior(OUTLIERS)))
 
 
 def measurement(values: Array, sizes: Array | None = None, most: float = np.inf) -> Metric:
@@ -33,7 +34,7 @@ def measurement(values: Array, sizes: Array | None = None, most: float = np.inf)
     mean = float(np.average(values, weights=sizes))
     spread = np.average((values - mean) ** 2, weights=sizes) ** 0.5
     all_values = np.append(values, (mean + DEVIATIONS * spread).clip(0, most))
-    all_sizes = np.append(sizes, [np.average(sizes, weights=sizes)] * 2)
+    all_sizes = np.append(sizes, [sizes[sizes > 0].mean()] * 2)
 
     def resampled(draws: Draws) -> Array:
         return weighted.mean(all_values, draws.with_prior(OUTLIERS), all_sizes)

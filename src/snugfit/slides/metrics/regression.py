@@ -13,6 +13,8 @@ from snugfit.slides.metrics.means import DEVIATIONS, FEWEST_FOR_A_SPREAD, OUTLIE
 from snugfit.slides.metrics.predictions import Column, Metrics, Predictions, Thresholds
 from snugfit.slides.metrics.records import Array, Curve
 
+_PRIOR = *OUTLIERS, *OUTLIERS
+
 
 @dataclass(frozen=True, eq=False)
 class Regression(Predictions):
@@ -34,17 +36,7 @@ class Regression(Predictions):
         metrics: Metrics = {"mae": measurement(errors), "rmse": rmse}
         if not np.ptp(self.truth):
             return dict.fromkeys(["r2", "pearson", "spearman"], "only one true value") | metrics
-        centred = self.truth - self.truth.mean()
-
-        def r2(draws: Draws) -> Array:
-            squares, mean = (weighted.mean(it, draws.weights) for it in (centred**2, centred))
-            return 1 - mse.resampled(draws) / (squares - mean**2)  # type: ignore[no-any-return]
-
-        return (
-            {"r2": _metric(r2_score(self.truth, self.predicted), r2)}
-            | self._correlations()
-            | metrics
-        )
+        return {"r2": self._r2(), **self._correlations(), **metrics}
 
     def details(self, thresholds: Thresholds, bootstrap: Bootstrap) -> dict[str, Any]:
         return {"scatter": Curve(self.truth, self.predicted)}
@@ -52,19 +44,35 @@ class Regression(Predictions):
     def _errors(self) -> Array:
         return np.abs(self.truth - self.predicted)  # type: ignore[no-any-return]
 
+    def _r2(self) -> Metric:
+        """The prior's patients are outliers in how far they move the logarithm of 1 - R2."""
+        truth, squares = self.truth - self.truth.mean(), self._errors() ** 2
+        influence = squares / (squares.mean() or 1) - truth**2 / truth.var()
+        shifts = np.append(np.zeros(len(self)), DEVIATIONS * influence.std())
+
+        def resampled(draws: Draws) -> Array:
+            mean, square, error = (
+                weighted.mean(it, draws.weights) for it in (truth, truth**2, squares)
+            )
+            shift = weighted.mean(shifts, draws.with_prior(OUTLIERS))
+            return 1 - error / (square - mean**2) * np.exp(shift)  # type: ignore[no-any-return]
+
+        return _metric(r2_score(self.truth, self.predicted), resampled)
+
     def _correlations(self) -> Metrics:
         if not np.ptp(self.predicted):
             return dict.fromkeys(["pearson", "spearman"], "only one predicted value")
-        x, y = (it - it.mean() for it in (self.truth, self.predicted))
+        x, y = ((it - it.mean()) / it.std() for it in (self.truth, self.predicted))
         r, rho = pearsonr(x, y).statistic, spearmanr(self.truth, self.predicted).statistic
-        # The prior's patients are outliers from the line through the points.
-        x, y = np.append(x, [0, 0]), np.append(y, DEVIATIONS * y.std() * (1 - r**2) ** 0.5)
+        # The prior's patients are outliers along the diagonal, and across it.
+        along, across = np.kron(np.diag([(x + y).std(), (x - y).std()]), DEVIATIONS)
+        x, y = np.append(x, (along + across) / 2), np.append(y, (along - across) / 2)
 
         def pearson(draws: Draws) -> Array:
-            return weighted.correlation(x[:, None], y[:, None], draws.with_prior(OUTLIERS))
+            return weighted.correlation(x[:, None], y[:, None], draws.with_prior(_PRIOR))
 
         def spearman(draws: Draws) -> Array:
-            weights = draws.with_prior(OUTLIERS)
+            weights = draws.with_prior(_PRIOR)
             return weighted.correlation(*(weighted.ranks(it, weights) for it in (x, y)), weights)
 
         return {"pearson": _metric(r, pearson), "spearman": _metric(rho, spearman)}

@@ -12,7 +12,10 @@ from snugfit.slides.metrics.bootstrap import Bootstrap, Draws, Metric
 from snugfit.slides.metrics.predictions import Column, Metrics, Predictions, Thresholds
 from snugfit.slides.metrics.records import Array, Curve, RiskGroup
 
-_PRIOR = 0.25, 0.25  # patients with the first event of all: one at the highest risk, one the lowest
+_PRIOR = (
+    0.125,
+    0.125,
+)  # patients with the first event of all: one at the highest risk, one the lowest
 
 
 @dataclass(frozen=True, eq=False)
