@@ -1,5 +1,10 @@
 """Inputs that are pushed row by row, and outputs that leave in the same way."""
 
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tiny_models
@@ -106,6 +111,9 @@ def _refused():
     yield [mean, late], None, "'x' cannot be streamed: SUB at 'centred' needs it whole"
     turned = Layer("TRANSPOSE", (x, constant([0, 2, 1, 3])), (like(x, x.shape, "turned"),))
     yield [turned], None, "TRANSPOSE at 'turned' needs it whole"
+    clipped = Layer("RELU", (x,), (like(x, x.shape),))
+    later = replace(turned, inputs=(*clipped.outputs, turned.inputs[1]))
+    yield [clipped, later], None, "TRANSPOSE at 'turned' needs it whole"
     yield [conv(RNG, x, 2, (7, 1))], None, "CONV_2D at '.*' needs it whole"
     yield [dense(RNG, tensor((1, 8)), 2)], None, "FULLY_CONNECTED at '.*' needs it whole"
     yield [mean], [x, *mean.outputs], "it is an output too"
@@ -229,6 +237,26 @@ def test_the_self_test_checks_each_row_that_leaves(tmp_path, monkeypatch, capsys
     run(".", *build)
     with pytest.raises(AssertionError, match="net: FAILED"):
         run(".", "./test")
+
+
+def test_plan_gives_the_arena_of_the_manuals_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("m.tflite").write_bytes(write(denoiser()))
+    Path("c.toml").write_text("stream_input = true")
+
+    def planned(*options):
+        capsys.readouterr()
+        assert main(["plan", "m.tflite", "--json", *options]) == 0
+        return json.loads(capsys.readouterr().out)["ram_bytes"]
+
+    assert main(["emit", "m.tflite", "--output", ".", "--name", "net", "--config", "c.toml"]) == 0
+    emitted = int(re.search(r"NET_ARENA_BYTES (\d+)", Path("net.h").read_text())[1])
+    assert planned("--stream-input") == planned("--config", "c.toml") == emitted
+    assert planned("--config", "c.toml", "--no-stream-input") == planned() != emitted
+    assert main(["plan", "timm:resnet18", "--stream-input"]) == 1
+    manual = (Path(__file__).parents[2] / "docs/firmware.md").read_text()
+    Path("example.c").write_text(re.search(r"```c\n(.*?)```", manual, re.DOTALL)[1])
+    run(".", program("gcc"), *STRICT, "-c", "example.c")
 
 
 # Gives the outputs, and then the bytes of stack that were touched.

@@ -4,7 +4,7 @@ Each becomes a task that moves one row across, so it is planned and proved like 
 that takes pushed rows has to hold every task that reads them, or the input would have to be whole.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -150,6 +150,21 @@ def _split(tasks: Sequence[Task], inputs: Sequence[Tensor]) -> tuple[list[Task],
     return before, [*among, *(task for at, task in enumerate(tasks) if at not in needed)]
 
 
+def _readers_of_copies(
+    tasks: Sequence[Task], inputs: Sequence[Tensor]
+) -> Iterator[tuple[int, int]]:
+    """Yields the maker and a reader of each tensor that is an input again, changed item by item and
+    no smaller. If one of those has to be whole, streaming gains nothing."""
+    copies = set(inputs)
+    for at, task in enumerate(tasks):
+        pairs = zip(task.reads, task.kernel.reads, strict=True)
+        if any(
+            t in copies and it.itemwise and t.nbytes <= task.writes[0].nbytes for t, it in pairs
+        ):
+            copies.add(task.writes[0])
+            yield from ((at, reader) for reader in _readers(tasks, task.writes[:1]) if reader > at)
+
+
 def _obstacle(work: Work) -> str | None:
     """Returns why the pushed inputs would have to be whole, if they would."""
     (start,) = _readers(work.tasks, [TURN])
@@ -169,6 +184,9 @@ def _obstacle(work: Work) -> str | None:
     *_, (tasks, edges) = connect(work.tasks[start : readers[-1] + 1])
     if left_out := [at for at in readers if at >= start + len(tasks)]:
         return needs_it(left_out[0])
+    for maker, reader in _readers_of_copies(work.tasks, inputs):
+        if len([*connect([work.tasks[maker], work.tasks[reader]])]) < 2:
+            return needs_it(reader)
     stages = first_stages(work, periods(work.tasks))
     if any(keeps_streaming(work, stage) for stage in stages):
         return None
