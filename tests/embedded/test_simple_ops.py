@@ -65,6 +65,19 @@ def test_sums_match_for_every_pair_of_inputs(tmp_path):
     assert_matches(network(layers), tmp_path, inputs=[pairs], ways=["whole"])
 
 
+def test_pytorchs_images_are_transposed_along_their_columns_and_padded(tmp_path):
+    layers = []
+    for dtype in "int8", "int16", "float32":
+        make, widths = some.maker(np.random.default_rng(0), dtype), [[0, 0], [1, 1], [2, 0], [0, 0]]
+        planes, image = make([1, 3, 5, 14]), make([1, 5, 14, 3])
+        layers.append(Layer("TRANSPOSE", (planes, constant([0, 2, 3, 1])), (image,)))
+        assert "sf_copy_across" in lowered(layers[-1]).code
+        for value in 0, 7:
+            inputs = image, constant(widths), make([1], data=np.array([value], dtype))
+            layers.append(Layer("PADV2", inputs, (make([1, 7, 16, 3]),)))
+    assert_matches(network(layers), tmp_path, ways=WAYS)
+
+
 def test_variables_keep_a_window_of_earlier_inputs(tmp_path):
     window = state([1, 4, 1, 3], "int8", scale=0.05, zero=3)
     before, after, joined = int8(window.shape), int8(window.shape), int8([1, 6, 1, 3])

@@ -1,9 +1,9 @@
 """Ops that only move items. Each is a list of pieces, which are lowered to C or folded alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -83,9 +83,17 @@ def _kernel(pieces: Sequence[Piece], results: tuple[Tensor, ...]) -> Kernel:
         nest, [(read, track)] = nest_of(counts, target, [source], axes)
         constants |= {f"track{at}": track, f"nest{at}": nest}
         source_at, target_at = ins.setdefault(read, len(ins)), outs[target.tensor]
-        calls.append(f"sf_copy($in{source_at}, $track{at}, $out{target_at}, $nest{at}, $part);")
+        copy = "sf_copy_across" if _has_short_lines(nest) else "sf_copy"
+        calls.append(f"{copy}($in{source_at}, $track{at}, $out{target_at}, $nest{at}, $part);")
     domain = domain_of(results[0], axes)
     return Kernel("\n".join(calls), tuple(ins), results, domain, constants, is_list=True)
+
+
+def _has_short_lines(nest: Struct) -> bool:
+    """Returns whether it has two loops and the outer is far longer, as for an image's colours."""
+    fields: Mapping[str, Any] = nest.fields
+    inner, outer, *_ = fields["counts"]
+    return bool(fields["depth"] == 2 and 4 * inner <= outer * (fields["right"] - fields["left"]))
 
 
 def _changes_nothing(piece: Piece) -> bool:

@@ -75,6 +75,11 @@ SF_FUNCTION void sf_each_line(const sf_in *a, const sf_track *a_track, const sf_
   }
 }
 
+SF_INLINE int32_t sf_is_one_byte(const uint8_t *bytes, int32_t count) {
+  while (--count && bytes[count] == *bytes) continue;
+  return !count;
+}
+
 SF_FUNCTION void sf_copy_line(const sf_line *line, const void *params) {
   const uint8_t *from = (const uint8_t *)line->a;
   uint8_t *to = (uint8_t *)line->out;
@@ -83,11 +88,13 @@ SF_FUNCTION void sf_copy_line(const sf_line *line, const void *params) {
   (void)params;
   if (to_step == run && from_step == run) {
     memcpy(to, from, (size_t)(count * run));
-  } else if (to_step == 1 && from_step == 0) {
-    memset(to, *from, (size_t)count);
+  } else if (to_step == run && from_step == 0 && sf_is_one_byte(from, run)) {
+    memset(to, *from, (size_t)(count * run));
   } else if (run == 1) {
     for (int32_t i = 0; i < count; i++) to[i * to_step] = from[i * from_step];
-  } else if (run == 4) { /* With a size that it knows, a compiler makes no call. */
+  } else if (run == 2) { /* With a size that it knows, a compiler makes no call. */
+    for (int32_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, 2);
+  } else if (run == 4) {
     for (int32_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, 4);
   } else {
     for (int32_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, (size_t)run);
@@ -97,4 +104,20 @@ SF_FUNCTION void sf_copy_line(const sf_line *line, const void *params) {
 SF_FUNCTION void sf_copy(const sf_in *in, const sf_track *track, const sf_out *out,
                          const sf_nest *nest, const sf_box *part) {
   sf_each_line(in, track, in, track, out, nest, part, sf_copy_line, NULL);
+}
+
+/* Copies a nest of two loops with the outer one inside, since a short line is mostly overhead. */
+SF_FUNCTION void sf_copy_across(const sf_in *in, const sf_track *track, const sf_out *out,
+                                const sf_nest *nest, const sf_box *part) {
+  sf_nest outer = *nest;
+  sf_track along = *track;
+  outer.depth = 1;
+  outer.counts[0] = nest->counts[1];
+  outer.steps[0] = nest->steps[1];
+  along.steps[0] = track->steps[1];
+  for (int32_t i = 0; i < nest->counts[0]; i++) {
+    sf_each_line(in, &along, in, &along, out, &outer, part, sf_copy_line, NULL);
+    outer.offset += nest->steps[0];
+    along.offset += track->steps[0];
+  }
 }
