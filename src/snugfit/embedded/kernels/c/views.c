@@ -6,15 +6,19 @@
 #include <stdint.h>
 #include <string.h>
 
-/* A function that is not inlined keeps its stack frame to itself. */
-#if defined(__GNUC__)
+/* A function that is not inlined keeps its stack frame to itself. With no copy of it made for one
+   caller's constants either, it has the same size and speed in every model. */
+#if defined(__GNUC__) && __GNUC__ >= 8 && !defined(__clang__)
+#define SF_FUNCTION static __attribute__((noipa))
+#elif defined(__GNUC__)
 #define SF_FUNCTION static __attribute__((noinline))
 #else
 #define SF_FUNCTION static
 #endif
 
+/* clang warns of a helper that only another core's path calls, unless it may be unused. */
 #if defined(__GNUC__)
-#define SF_INLINE static inline __attribute__((always_inline))
+#define SF_INLINE static inline __attribute__((always_inline, unused))
 #else
 #define SF_INLINE static inline
 #endif
