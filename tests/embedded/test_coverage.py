@@ -12,6 +12,7 @@ from product_layers import RANDOM_LAYERS
 from programs import program
 from tflite_micro.python.tflite_micro import _runtime
 
+from snugfit.cli import main
 from snugfit.embedded import coverage
 from snugfit.embedded.kernels import LOWERINGS
 from snugfit.integrations.tflite_ops import known_ops
@@ -50,3 +51,10 @@ def test_the_rest_are_listed_with_their_reasons():
 def test_the_manual_names_every_op_that_is_emitted():
     named = set(re.findall(r"`(\w+)`", MANUAL.read_text()))
     assert {it.name for it in known_ops().ops if it.emitted != "no"} <= named
+
+
+def test_the_command_prints_that_list(capsys):
+    assert main(["ops", "--tflite"]) == 0
+    assert capsys.readouterr().out == f"{known_ops()!r}\n"
+    assert main(["ops", "--tflite", "model.tflite"]) == 1
+    assert "takes no model" in capsys.readouterr().err
