@@ -25,6 +25,7 @@ _THUMB = "-mthumb", "-mfloat-abi=hard"
 _FPU = "-mfpu=fpv4-sp-d16"
 CORES = {
     "m4": Core(("-mcpu=cortex-m4", *_THUMB, _FPU), "mps2-an386", 2**21, 0x20000000, 0x40028018, 40),
+    "m7": Core(("-mcpu=cortex-m7", *_THUMB), "mps2-an500", 2**21, 0x20000000, 0x40028018, 40),
     "m55": Core(("-mcpu=cortex-m55", *_THUMB), "mps3-an547", 2**24, 0x21000000, 0x49302018, 50),
 }
 
@@ -197,6 +198,7 @@ def instructions_in(core, ticks):
 
 
 def call(folder, *command):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    limited = "timeout", "100", *command  # which also ends a compiler's children
+    done = subprocess.run(limited, cwd=folder, capture_output=True, text=True)
     assert not done.returncode, f"{command[0]} failed:\n{done.stdout}{done.stderr}"
     return done.stdout

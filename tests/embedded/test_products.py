@@ -83,6 +83,15 @@ def test_extremes_of_int16_are_numpys(tmp_path):
     assert_matches(network(layers), tmp_path, inputs=inputs, expected=expected, ways=["rows"])
 
 
+def test_sums_of_int32_and_products_of_floats_are_numpys(tmp_path):
+    rng = np.random.default_rng(0)
+    counts, reals = tensor((1, 5, 3, 7), "int32"), tensor((2, 3, 7))
+    layers = reduction(rng, "SUM", counts, [1, 2]), reduction(rng, "REDUCE_PROD", reals, [1])
+    inputs = random_inputs(network(layers), 2)
+    expected = [[a.sum((1, 2), "int32"), b.prod(1)] for a, b in inputs]
+    assert_matches(network(layers), tmp_path, inputs=inputs, expected=expected, ways=["rows"])
+
+
 def test_vectorised_loops_match(tmp_path):
     rng = np.random.default_rng(1)
     images = [activations(rng, (1, 4, 5, 19), dtype) for dtype in ("int8", "float32")]

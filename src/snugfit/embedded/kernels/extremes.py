@@ -4,6 +4,7 @@ from math import prod
 
 from snugfit.embedded.kernel import Kernel, Struct
 from snugfit.embedded.kernels.checks import (
+    REALS,
     common_type,
     one_axis,
     operands,
@@ -21,7 +22,7 @@ from snugfit.embedded.network import Layer
 @register_kernel("ARG_MAX", "ARG_MIN")
 def extreme(layer: Layer) -> Kernel:
     (x, given), y = operands(layer, 2), result(layer)
-    common_type(x, among=("int8", "int16", "float32"))
+    common_type(x, among=REALS)
     function = f"sf_extreme_{suffix_of(x)}"
     require(y.dtype in ("int32", "int64"), f"its output is {y.dtype}, not int32 or int64")
     require(x.size, "its input is empty")

@@ -6,6 +6,7 @@ import numpy as np
 
 from snugfit.embedded.kernel import Struct
 from snugfit.embedded.kernels.checks import (
+    REALS,
     common_type,
     constant,
     require,
@@ -42,7 +43,7 @@ def filters_of(
     axis: int = 0,
 ) -> Filters:
     """Returns a layer's weights and bias by filter. `axis` of the weights counts the filters."""
-    dtype = common_type(source, output, among=("int8", "int16", "float32"))
+    dtype = common_type(source, output, among=REALS)
     if dtype == "int16":
         require(weights.dtype == "int8", f"its weights are {weights.dtype}, not int8")
         zeros = scale_and_zero(source)[1], scale_and_zero(output)[1]

@@ -120,14 +120,16 @@ def _layout(
 def _requantization(filters: Filters) -> tuple[str, Array]:
     """Returns a function of requantize.c, and its factors for each filter or for all."""
     multipliers, shifts = np.array([quantize_multiplier(it) for it in filters.factors]).T
+    is_dead = multipliers == 0
     if filters.bias.dtype == np.int64:
         fits = multipliers.min() >= 0 and shifts.max() < 8
         require(fits, "its scales give a factor that is not from 0 to 128")
         short, right = np.minimum((multipliers + 2**15) >> 16, 2**15 - 1), 15 - shifts
-        start = filters.bias * short + (1 << (right - 1))
-        columns = np.broadcast_arrays(short, right, start, start >> 32)
-        return "sf_requantize_wide_s16", np.stack(columns, axis=1)
-    is_dead = multipliers == 0
+        start, function = filters.bias * short + (1 << (right - 1)), "sf_requantize_wide_s16"
+        if (is_dead | (shifts < 0)).all() and not is_wide(filters):
+            up, function = np.maximum(32 - right, 0), "sf_shrink_s16"
+            short, right, start = short << up, right + up - 32, start << up
+        return function, np.stack(np.broadcast_arrays(short, right, start, start >> 32), axis=1)
     if filters.output.dtype == "int8" and (is_dead | (shifts <= -2) & (multipliers > 0)).all():
         powers = np.where(is_dead, 0, 2 ** (32 + shifts))
         return "sf_shrink_s8", np.stack([2 * multipliers - 2**32, powers], axis=1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from snugfit.embedded.kernel import Grid, Kernel, Read, Struct, Totals, grid_of
 from snugfit.embedded.kernels.checks import (
+    REALS,
     common_type,
     constant,
     operands,
@@ -27,7 +28,9 @@ from snugfit.embedded.network import Array, Layer, Tensor
 from snugfit.graph.access import Span
 
 MOST_SUMMED = 2**23  # so that a sum of int8 items, less their zero points, fits an int32
-FOLDS = {"MAX_POOL_2D": "max", "REDUCE_MAX": "max", "REDUCE_MIN": "min"}  # the others sum
+FOLDS = {"MAX_POOL_2D": "max", "REDUCE_MAX": "max", "REDUCE_MIN": "min"}  # most others sum
+FOLDS |= {"REDUCE_PROD": "product"}
+TYPES = {"SUM": ("int8", "int16", "int32", "float32"), "REDUCE_PROD": ("float32",)}
 OPTIONAL_FIELDS = "offset", "multiplier", "shift", "zero", "low", "high", "low_f32", "high_f32"
 
 
@@ -75,7 +78,7 @@ def pool(layer: Layer) -> Kernel:
     )
 
 
-@register_kernel("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
+@register_kernel("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
 def reduce(layer: Layer) -> Kernel:
     (source, listed), output = operands(layer, 2), result(layer)
     reduced = _reduced_axes(source, listed)
@@ -132,7 +135,7 @@ def _alternating(axes: list[tuple[int, bool]]) -> list[int]:
 
 
 def _reducer(layer: Layer, source: Tensor, output: Tensor, channels: int, count: int) -> Reducer:
-    dtype = common_type(source, output, among=("int8", "int16", "float32"))
+    dtype = common_type(source, output, among=TYPES.get(layer.op, REALS))
     fold, is_float = FOLDS.get(layer.op, "sum"), dtype == "float32"
     finish = "average" if layer.op in ("AVERAGE_POOL_2D", "MEAN") else "total"
     activation = layer.options.get("fused_activation_function", "NONE")
@@ -147,7 +150,9 @@ def _reducer(layer: Layer, source: Tensor, output: Tensor, channels: int, count:
     require(
         is_float or count <= MOST_SUMMED, f"it reduces {count} items to one, over {MOST_SUMMED}"
     )
-    if not is_float and layer.op in ("MEAN", "SUM"):
+    if dtype == "int32":
+        require(not (source.quantization or output.quantization), "its int32 tensors are quantised")
+    elif not is_float and layer.op in ("MEAN", "SUM"):
         finish = "rescaled"
         fields |= _rescaling(source, output, count if layer.op == "MEAN" else 1)
     elif not is_float and layer.op.startswith("REDUCE"):
@@ -160,7 +165,9 @@ def _reducer(layer: Layer, source: Tensor, output: Tensor, channels: int, count:
 def _initial(fold: str, dtype: str) -> Array:
     """Returns the first value of a total, in the type of totals."""
     if dtype == "float32":
-        return np.array([{"sum": 0, "max": -FLOAT_MAX, "min": FLOAT_MAX}[fold]], dtype)
+        return np.array(
+            [{"sum": 0, "product": 1, "max": -FLOAT_MAX, "min": FLOAT_MAX}[fold]], dtype
+        )
     value = {"sum": 0, "max": np.iinfo(dtype).min, "min": np.iinfo(dtype).max}[fold]
     return np.array([value], "int8" if dtype == "int8" and fold != "sum" else "int32")
 

@@ -4,11 +4,11 @@
 #include "dsp.c"
 #include "fixed_point.c"
 
-/* Unlike SF_INLINE, it keeps its vectors out of its caller's frame when nothing is optimised. */
-#if defined(__GNUC__)
-#define SF_LANEWISE static inline __attribute__((unused))
+/* Where nothing is optimised, it keeps its vectors out of its caller's frame. */
+#if defined(__GNUC__) && !defined(__OPTIMIZE__)
+#define SF_LANEWISE static __attribute__((unused))
 #else
-#define SF_LANEWISE static inline
+#define SF_LANEWISE SF_INLINE
 #endif
 
 /* SF_INTS numbers of 32 bits. The operators of C work on them. */

@@ -64,35 +64,35 @@ SF_INLINE int32_t sf_widen_four(int16_t *to, const uint8_t *from, int32_t sum, i
   "strd %[x], %[y], [%[v]], #8\n"
 
 /* Two pairs at a time, or the last pair twice. */
-#define SF_CHUNK_LOOP(four_items, up, down)                                                     \
-  __asm__ volatile(                                                                             \
-      "0: ldrd %[both0], %[second0], [%[state], #16]\n"                                         \
-      "ldrd %[both1], %[second1], [%[state], #16]\n"                                            \
-      "ldr %[items], [%[state], #24]\n"                                                         \
-      "1: .rept 2\n"                                                                            \
-      "ldrd %[x], %[y], [%[items]], #8\n"                                                       \
-      four_items("%[pair0]", "%[both0]", "%[second0]")                                          \
-      four_items("%[pair1]", "%[both1]", "%[second1]")                                          \
-      ".endr\n"                                                                                 \
-      "cmp %[items], %[state]\n"                                                                \
-      "bne 1b\n"                                                                                \
-      "ldrd %[u], %[v], [%[state]]\n" /* from, to */                                            \
-      SF_STORE_PAIR("%[both0]", "%[second0]", up, down)                                         \
-      SF_STORE_PAIR("%[both1]", "%[second1]", up, down)                                         \
-      "strd %[u], %[v], [%[state]]\n"                                                           \
-      "ldrd %[x], %[y], [%[state], #8]\n" /* skip, end */                                       \
-      "add %[pair0], %[pair0], %[x]\n"                                                          \
-      "add %[pair1], %[pair1], %[x]\n"                                                          \
-      "sub %[y], %[y], %[v]\n"                                                                  \
-      "cmp %[y], #8\n"                                                                          \
-      "bgt 0b\n"                                                                                \
-      "mov %[pair1], %[pair0]\n"                                                                \
-      "cmp %[y], #0\n"                                                                          \
-      "bgt 0b"                                                                                  \
-      : [pair0] "+&r"(pair0), [pair1] "+&r"(pair1), [items] "=&r"(next), [both0] "=&r"(both0),  \
-        [second0] "=&r"(second0), [both1] "=&r"(both1), [second1] "=&r"(second1), [x] "=&r"(x), \
-        [y] "=&r"(y), [u] "=&r"(u), [v] "=&r"(v)                                                \
-      : [state] "r"(&chunk.from)                                                                \
+#define SF_CHUNK_LOOP(four_items, up, down)                                                \
+  __asm__ volatile(                                                                        \
+      "0: ldrd %[both0], %[second0], [%[state], #16]\n"                                    \
+      "ldrd %[both1], %[second1], [%[state], #16]\n"                                       \
+      "ldr %[items], [%[state], #24]\n"                                                    \
+      "1: .rept 2\n"                                                                       \
+      "ldrd %[x], %[y], [%[items]], #8\n"                                                  \
+      four_items("%[pair0]", "%[both0]", "%[second0]")                                     \
+      four_items("%[pair1]", "%[both1]", "%[second1]")                                     \
+      ".endr\n"                                                                            \
+      "cmp %[items], %[state]\n"                                                           \
+      "bne 1b\n"                                                                           \
+      "ldrd %[u], %[v], [%[state]]\n" /* from, to */                                       \
+      SF_STORE_PAIR("%[both0]", "%[second0]", up, down)                                    \
+      SF_STORE_PAIR("%[both1]", "%[second1]", up, down)                                    \
+      "strd %[u], %[v], [%[state]]\n"                                                      \
+      "ldrd %[x], %[y], [%[state], #8]\n" /* skip, end */                                  \
+      "add %[pair0], %[pair0], %[x]\n"                                                     \
+      "add %[pair1], %[pair1], %[x]\n"                                                     \
+      "sub %[y], %[y], %[v]\n"                                                             \
+      "cmp %[y], #8\n"                                                                     \
+      "bgt 0b\n"                                                                           \
+      "mov %[pair1], %[pair0]\n"                                                           \
+      "cmp %[y], #0\n"                                                                     \
+      "bgt 0b"                                                                             \
+      : [pair0] "+r"(pair0), [pair1] "+r"(pair1), [state] "+r"(state), [items] "=r"(next), \
+        [both0] "=r"(both0), [second0] "=r"(second0), [both1] "=r"(both1),                 \
+        [second1] "=r"(second1), [x] "=r"(x), [y] "=r"(y), [u] "=r"(u), [v] "=r"(v)        \
+      :                                                                                    \
       : "cc", "memory")
 
 /* Adds the products of as many items as fit in a chunk, and returns how many that is. */
@@ -126,7 +126,7 @@ SF_INLINE int32_t sf_multiply_words(const sf_tile *tile, const uint8_t *weights,
     chunk.to = (uintptr_t)(tile->totals + p * tile->pitch);
     chunk.end = chunk.to + 4 * (uintptr_t)tile->filters;
     chunk.both = (uintptr_t)(-sum * (is_int4 ? 8 : 128));
-    uintptr_t pair0 = (uintptr_t)weights - 2 * (uintptr_t)lead;
+    uintptr_t *state = &chunk.from, pair0 = (uintptr_t)weights - 2 * (uintptr_t)lead;
     uintptr_t pair1 = pair0 + (uintptr_t)(tile->filters > 2 ? stride : 0);
     if (is_int4) {
       SF_CHUNK_LOOP(SF_FOUR_ITEMS_INT4, "", ", asr #4");

@@ -40,67 +40,69 @@
   "vmladava.s" bits " " first ", q0, q2\n"
 
 /* One pair of filters at a time, in two pixels: 64 multiply-adds of int8 in 10 instructions. */
-#define SF_TWO_PIXELS(bits, load, pair)                                                      \
-  __asm__ volatile(                                                                          \
-      "vmov.i8 q3, #128\n"                                                                   \
-      "0: ldrd %[x], %[y], [%[state]]\n" /* from */                                          \
-      "ldrd r0, r2, [%[x]], #8\n"                                                            \
-      "ldrd r4, r12, [%[y]], #8\n"                                                           \
-      "strd %[x], %[y], [%[state]]\n"                                                        \
-      "ldrd %[x], %[y], [%[state], #8]\n" /* items */                                        \
-      "dlstp." bits " lr, %[count]\n"                                                        \
-      "1:" pair("%[pair0]")                                                                  \
-      load " q2, [%[x]], #16\n" SF_DOT_PAIR(bits, "r0", "r2")                                \
-      load " q2, [%[y]], #16\n" SF_DOT_PAIR(bits, "r4", "r12")                               \
-      "letp lr, 1b\n"                                                                        \
-      "strd r0, r2, [%[to]], #8\n"                                                           \
-      "strd r4, r12, [%[next]], #8\n"                                                        \
-      "ldrd r0, r2, [%[state], #16]\n" /* skip, last */                                      \
-      "cmp %[pair0], r2\n"                                                                   \
-      "add %[pair0], %[pair0], r0\n"                                                         \
-      "bne 0b\n"                                                                             \
-      "vldrw.32 q0, [%[state]]\n" /* It moves on to the next two pixels. */                  \
-      "vldrw.32 q1, [%[state], #24]\n"                                                       \
-      "vadd.i32 q0, q0, q1\n"                                                                \
-      "vstrw.32 q0, [%[state]]\n"                                                            \
-      "ldrd r0, r2, [%[state], #40]\n" /* to_step, end */                                    \
-      "ldr %[pair0], [%[state], #48]\n"                                                      \
-      "add %[to], %[to], r0\n"                                                               \
-      "add %[next], %[next], r0\n"                                                           \
-      "cmp %[to], r2\n"                                                                      \
-      "bne 0b"                                                                               \
-      : [pair0] "+&r"(pair0), [to] "+&r"(to), [next] "+&r"(next), [x] "=&r"(x), [y] "=&r"(y) \
-      : [state] "r"(&state), [count] "r"(count)                                              \
+#define SF_TWO_PIXELS(bits, load, pair)                                          \
+  __asm__ volatile(                                                              \
+      "vmov.i8 q3, #128\n"                                                       \
+      "0: ldrd %[x], %[y], [%[state]]\n" /* from */                              \
+      "ldrd r0, r2, [%[x]], #8\n"                                                \
+      "ldrd r4, r12, [%[y]], #8\n"                                               \
+      "strd %[x], %[y], [%[state]]\n"                                            \
+      "ldrd %[x], %[y], [%[state], #8]\n" /* items */                            \
+      "dlstp." bits " lr, %[count]\n"                                            \
+      "1:" pair("%[pair0]")                                                      \
+      load " q2, [%[x]], #16\n" SF_DOT_PAIR(bits, "r0", "r2")                    \
+      load " q2, [%[y]], #16\n" SF_DOT_PAIR(bits, "r4", "r12")                   \
+      "letp lr, 1b\n"                                                            \
+      "strd r0, r2, [%[to]], #8\n"                                               \
+      "strd r4, r12, [%[next]], #8\n"                                            \
+      "ldrd r0, r2, [%[state], #16]\n" /* skip, last */                          \
+      "cmp %[pair0], r2\n"                                                       \
+      "add %[pair0], %[pair0], r0\n"                                             \
+      "bne 0b\n"                                                                 \
+      "vldrw.32 q0, [%[state]]\n" /* It moves on to the next two pixels. */      \
+      "vldrw.32 q1, [%[state], #24]\n"                                           \
+      "vadd.i32 q0, q0, q1\n"                                                    \
+      "vstrw.32 q0, [%[state]]\n"                                                \
+      "ldrd r0, r2, [%[state], #40]\n" /* to_step, end */                        \
+      "ldr %[pair0], [%[state], #48]\n"                                          \
+      "add %[to], %[to], r0\n"                                                   \
+      "add %[next], %[next], r0\n"                                               \
+      "cmp %[to], r2\n"                                                          \
+      "bne 0b"                                                                   \
+      : [pair0] "+r"(pair0), [to] "+r"(to), [next] "+r"(next), [state] "+r"(at), \
+        [count] "+r"(count), [x] "=r"(x), [y] "=r"(y)                            \
+      :                                                                          \
       : "r0", "r2", "r4", "r12", "lr", "q0", "q1", "q2", "q3", "cc", "memory")
 
 /* Two pairs at a time, or the last pair twice, in one pixel. */
-#define SF_ONE_PIXEL(bits, load, pair)                                                  \
-  __asm__ volatile(                                                                     \
-      "vmov.i8 q3, #128\n"                                                              \
-      "0: ldrd r0, r2, [%[from]], #8\n"                                                 \
-      "ldrd r4, r12, [%[from]], #8\n"                                                   \
-      "ldr %[x], [%[state]]\n" /* items */                                              \
-      "dlstp." bits " lr, %[count]\n"                                                   \
-      "1:" pair("%[pair0]") load " q2, [%[x]], #16\n" SF_DOT_PAIR(bits, "r0", "r2")     \
-      pair("%[pair1]") SF_DOT_PAIR(bits, "r4", "r12")                                   \
-      "letp lr, 1b\n"                                                                   \
-      "strd r0, r2, [%[to]], #8\n"                                                      \
-      "strd r4, r12, [%[to]], #8\n"                                                     \
-      "ldrd r0, r2, [%[state], #4]\n" /* skip, end */                                   \
-      "add %[pair0], %[pair0], r0\n"                                                    \
-      "add %[pair1], %[pair1], r0\n"                                                    \
-      "sub r2, r2, %[to]\n"                                                             \
-      "cmp r2, #8\n"                                                                    \
-      "bgt 0b\n"                                                                        \
-      "mov %[pair1], %[pair0]\n"                                                        \
-      "cmp r2, #0\n"                                                                    \
-      "bgt 0b"                                                                          \
-      : [pair0] "+&r"(pair0), [pair1] "+&r"(pair1), [from] "+&r"(from), [to] "+&r"(to), \
-        [x] "=&r"(x)                                                                    \
-      : [state] "r"(state), [count] "r"(count)                                          \
+#define SF_ONE_PIXEL(bits, load, pair)                                              \
+  __asm__ volatile(                                                                 \
+      "vmov.i8 q3, #128\n"                                                          \
+      "0: ldrd r0, r2, [%[from]], #8\n"                                             \
+      "ldrd r4, r12, [%[from]], #8\n"                                               \
+      "ldrd %[x], lr, [%[state]]\n" /* items, count */                              \
+      "dlstp." bits " lr, lr\n"                                                     \
+      "1:" pair("%[pair0]") load " q2, [%[x]], #16\n" SF_DOT_PAIR(bits, "r0", "r2") \
+      pair("%[pair1]") SF_DOT_PAIR(bits, "r4", "r12")                               \
+      "letp lr, 1b\n"                                                               \
+      "strd r0, r2, [%[to]], #8\n"                                                  \
+      "strd r4, r12, [%[to]], #8\n"                                                 \
+      "ldrd r0, r2, [%[state], #8]\n" /* skip, end */                               \
+      "add %[pair0], %[pair0], r0\n"                                                \
+      "add %[pair1], %[pair1], r0\n"                                                \
+      "sub r2, r2, %[to]\n"                                                         \
+      "cmp r2, #8\n"                                                                \
+      "bgt 0b\n"                                                                    \
+      "mov %[pair1], %[pair0]\n"                                                    \
+      "cmp r2, #0\n"                                                                \
+      "bgt 0b"                                                                      \
+      : [pair0] "+r"(pair0), [pair1] "+r"(pair1), [from] "+r"(from), [to] "+r"(to), \
+        [state] "+r"(at), [x] "=r"(x)                                               \
+      :                                                                             \
       : "r0", "r2", "r4", "r12", "lr", "q0", "q1", "q2", "q3", "cc", "memory")
 
-/* Twelve registers are all that every compiler can spare, so the rest of the state is in memory. */
+/* Twelve registers are all that every compiler can spare, so the rest of the state is in memory.
+   At -O0, gcc brings an operand only to r0 to r6, unless it is told where. */
 #if SF_HELIUM
 SF_INLINE void sf_multiply_vectors(const sf_tile *tile, const uint8_t *weights, uintptr_t items,
                                    int32_t step, int32_t count, int32_t item_bytes, int is_int4) {
@@ -125,15 +127,17 @@ SF_INLINE void sf_multiply_vectors(const sf_tile *tile, const uint8_t *weights, 
     state.to_step = 2 * pitch - 8 * pairs;
     state.end = to + even * pitch;
     state.weights = (uintptr_t)weights;
-    register uintptr_t pair0 __asm__("r1") = state.weights;
+    register uintptr_t pair0 __asm__("r1") = state.weights, at __asm__("r8") = (uintptr_t)&state;
     SF_BY_TYPES(SF_TWO_PIXELS)
     from = state.from[0];
     items = state.items[0];
   }
   if (tile->pixels & 1) {
-    const uintptr_t state[] = {items, (uintptr_t)(2 * stride - passed), to + 8 * pairs};
+    const uintptr_t state[] = {items, (uintptr_t)count, (uintptr_t)(2 * stride - passed),
+                               to + 8 * pairs};
     const uintptr_t second = (uintptr_t)weights + (pairs > 1 ? stride : 0);
     register uintptr_t pair0 __asm__("r1") = (uintptr_t)weights, pair1 __asm__("r3") = second;
+    register uintptr_t at __asm__("r8") = (uintptr_t)state;
     SF_BY_TYPES(SF_ONE_PIXEL)
   }
 }

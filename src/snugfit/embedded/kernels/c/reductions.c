@@ -80,6 +80,10 @@ SF_INT_FOLDER(sf_fold_max_s16, int16_t, sf_load_s16, sf_max_ints)
 
 SF_INT_FOLDER(sf_fold_min_s16, int16_t, sf_load_s16, sf_min_ints)
 
+SF_INT_FOLDER(sf_fold_sum_s32, int32_t, sf_load_s32, sf_add_ints)
+
+SF_FLOAT_FOLDER(sf_fold_product_f32, total * x)
+
 SF_FLOAT_FOLDER(sf_fold_sum_f32, total + x)
 
 SF_FLOAT_FOLDER(sf_fold_max_f32, x > total ? x : total)
@@ -105,6 +109,8 @@ SF_FUNCTION void sf_finish_total_s8(void *out, const void *totals, int32_t size,
   }
 
 SF_FINISHER(sf_finish_total_s16, int16_t, sf_store_s16, total)
+
+SF_FINISHER(sf_finish_total_s32, int32_t, sf_store_s32, total)
 
 /* Halves go away from zero. */
 SF_LANEWISE sf_ints sf_average(sf_ints total, int32_t count) {

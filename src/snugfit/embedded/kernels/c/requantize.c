@@ -100,24 +100,25 @@ SF_LANEWISE sf_ints sf_rescale_by(sf_ints totals, const int32_t *factors) {
   return sf_rescale_ints(totals, multiplier, shift);
 }
 
-#define SF_REQUANTIZER(name, type, store)                                                        \
-  SF_FUNCTION void name(const sf_tile *tile, void *out, int32_t out_step) {                      \
-    const int32_t step = tile->layer->step, zero = tile->layer->result_zero;                     \
-    const int32_t low = tile->layer->low, high = tile->layer->high, count = tile->filters;       \
-    for (int32_t p = 0; p < tile->pixels; p++) {                                                 \
-      const int32_t *const factors = tile->factors;                                              \
-      type *const to = (type *)((uint8_t *)out + p * out_step);                                  \
-      const int32_t *const totals = tile->from + p * tile->from_pitch;                           \
-      for (int32_t i = 0; i < count; i += SF_INTS) {                                             \
-        const sf_ints x = sf_rescale_by(sf_load_s32(totals + i, count - i), factors + i * step); \
-        store(to + i, sf_clamp_ints(sf_add_ints(x, sf_splat(zero)), low, high), count - i);      \
-      }                                                                                          \
-    }                                                                                            \
+#define SF_REQUANTIZER(name, type, store, rescale)                                             \
+  SF_FUNCTION void name(const sf_tile *tile, void *out, int32_t out_step) {                    \
+    const int32_t step = tile->layer->step * SF_INTS, low = tile->layer->low;                  \
+    const int32_t zero = sizeof(type) == 1 ? tile->layer->result_zero : 0;                     \
+    const int32_t high = tile->layer->high;                                                    \
+    for (int32_t p = 0; p < tile->pixels; p++) {                                               \
+      const int32_t *totals = tile->from + p * tile->from_pitch, *factors = tile->factors;     \
+      type *to = (type *)((uint8_t *)out + p * out_step);                                      \
+      for (int32_t left = tile->filters;; totals += SF_INTS, factors += step, to += SF_INTS) { \
+        const sf_ints x = rescale(sf_load_s32(totals, left), factors);                         \
+        store(to, sf_clamp_ints(zero ? sf_add_ints(x, sf_splat(zero)) : x, low, high), left);  \
+        if ((left -= SF_INTS) <= 0) break;                                                     \
+      }                                                                                        \
+    }                                                                                          \
   }
 
-SF_REQUANTIZER(sf_requantize_s8, int8_t, sf_store_s8)
+SF_REQUANTIZER(sf_requantize_s8, int8_t, sf_store_s8, sf_rescale_by)
 
-SF_REQUANTIZER(sf_requantize_s16, int16_t, sf_store_s16)
+SF_REQUANTIZER(sf_requantize_s16, int16_t, sf_store_s16, sf_rescale_by)
 
 /* `sf_rescale_wide` of a total and a 64-bit bias. Its factors are the multiplier of 16 bits, the
    shift to the right, and two words that hold the bias times the multiplier, and the rounding. */
@@ -134,3 +135,27 @@ SF_FUNCTION void sf_requantize_wide_s16(const sf_tile *tile, void *out, int32_t 
     }
   }
 }
+
+/* The same for totals of one word, and factors that are scaled up to a shift of 32 or more, which
+   is stored less 32. Then only the upper word of the sum counts. */
+SF_LANEWISE sf_ints sf_shrink_by(sf_ints totals, const int32_t *factors) {
+#if SF_HELIUM
+  __asm__(
+      ".irp part, 0, 1, 2, 3\nvld4\\part\\().32 {q0, q1, q2, q3}, [%1]\n.endr\n"
+      "vneg.s32 q1, q1\n"
+      "vmul.i32 q4, %q0, q0\n"
+      "vhadd.u32 q2, q2, q4\n" /* Its top bit is the carry from the lower words. */
+      "vmulh.s32 %q0, %q0, q0\n"
+      "vshr.u32 q2, q2, #31\n"
+      "vadd.i32 q3, q3, q2\n"
+      "vadd.i32 %q0, %q0, q3\n"
+      "vshl.s32 %q0, %q0, q1"
+      : "+w"(totals) : "r"(factors) : "q0", "q1", "q2", "q3", "q4", "memory");
+  return totals;
+#else
+  const uint64_t sum = sf_two_words(factors + 2) + (uint64_t)((int64_t)totals * factors[0]);
+  return (int32_t)(sum >> 32) >> factors[1];
+#endif
+}
+
+SF_REQUANTIZER(sf_shrink_s16, int16_t, sf_store_s16, sf_shrink_by)

@@ -36,19 +36,19 @@ typedef void sf_tap_adder(sf_tile *tile, const uint8_t *input, int32_t step,
 #define SF_MOVE_TOTALS(how, vectors, where) \
   "v" how "20.32 {" vectors "}, [" where "]\nv" how "21.32 {" vectors "}, [" where "]!\n"
 
-#define SF_TAP_LOOP(before, each, after)                                                  \
-  __asm__ volatile(                                                                       \
-      before                                                                              \
-      "wls lr, %[count], 2f\n"                                                            \
-      "1: ldrd %[x], %[w], [%[tap]], #8\n"                                                \
-      "add %[x], %[x], %[input]\n"                                                        \
-      "add %[w], %[w], %[weights]\n"                                                      \
-      each                                                                                \
-      "le lr, 1b\n"                                                                       \
-      "2:" after                                                                          \
-      : [from] "+&r"(from), [to] "+&r"(to), [tap] "+&r"(tap), [x] "=&l"(x), [w] "=&l"(w)  \
-      : [input] "r"(input), [weights] "r"(weights), [count] "r"(count), [zero] "r"(zero), \
-        [left] "r"(left)                                                                  \
+#define SF_TAP_LOOP(before, each, after)                                        \
+  __asm__ volatile(                                                             \
+      before                                                                    \
+      "wls lr, %[count], 2f\n"                                                  \
+      "1: ldrd %[x], %[w], [%[tap]], #8\n"                                      \
+      "add %[x], %[x], %[input]\n"                                              \
+      "add %[w], %[w], %[weights]\n"                                            \
+      each                                                                      \
+      "le lr, 1b\n"                                                             \
+      "2:" after                                                                \
+      : [from] "+r"(from), [to] "+r"(to), [tap] "+r"(tap), [input] "+r"(input), \
+        [weights] "+r"(weights), [x] "=&r"(x), [w] "=&r"(w)                     \
+      : [count] "r"(turns), [zero] "r"(offset), [left] "r"(rest)                \
       : "q0", "q1", "q2", "q3", "q4", "q5", "q6", "q7", "lr", SF_PREDICATED)
 
 /* Takes 16 channels, or else up to 8. */
@@ -73,7 +73,9 @@ SF_INLINE int32_t sf_add_taps_quickly(int32_t *to, const int32_t *from, int32_t 
                                       int32_t item_bytes, int is_int4) {
   for (int32_t left = channels; left > 0;) {
     const sf_listed_tap *tap = taps;
-    int32_t x, w;
+    /* A load that widens needs a low register, and at -O0 gcc gives no input a high one. */
+    register int32_t x __asm__("r0"), w __asm__("r1"), rest __asm__("r12") = left;
+    register int32_t turns __asm__("r8") = count, offset __asm__("r10") = zero;
     if (item_bytes == 1 && !is_int4) {
       SF_TAP_VECTORS(SF_ITEMS_S8, SF_WEIGHTS_INT8)
     } else if (item_bytes == 1) {
@@ -98,6 +100,7 @@ SF_INLINE int32_t sf_add_taps_quickly(int32_t *to, const int32_t *from, int32_t 
   /* Twelve registers are all that every compiler can spare, so four of these go to the stack. */
   uintptr_t a = (uintptr_t)taps, b = (uintptr_t)from, c = (uintptr_t)to;
   uintptr_t d = (uintptr_t)(to + (channels & ~3)), tap, x, w, u, v;
+  uint32_t offsets = (uint16_t)-zero * 0x10001u;
   (void)count;
   if (item_bytes > 1 || is_int4 || channels < 4) return 0;
   __asm__ volatile(
@@ -130,9 +133,10 @@ SF_INLINE int32_t sf_add_taps_quickly(int32_t *to, const int32_t *from, int32_t 
       "cmp %[u], %[v]\n"
       "bne 0b\n"
       "add sp, sp, #16"
-      : [input] "+&r"(input), [weights] "+&r"(weights), [a] "+&r"(a), [b] "+&r"(b), [c] "+&r"(c),
-        [d] "+&r"(d), [tap] "=&r"(tap), [x] "=&r"(x), [w] "=&r"(w), [u] "=&r"(u), [v] "=&r"(v)
-      : [offsets] "r"((uint16_t)-zero * 0x10001u)
+      : [input] "+r"(input), [weights] "+r"(weights), [offsets] "+r"(offsets), [a] "+r"(a),
+        [b] "+r"(b), [c] "+r"(c), [d] "+r"(d), [tap] "=r"(tap), [x] "=r"(x), [w] "=r"(w),
+        [u] "=r"(u), [v] "=r"(v)
+      :
       : "cc", "memory");
   return channels & ~3;
 }
