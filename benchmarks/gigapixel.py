@@ -20,8 +20,9 @@ import torch
 
 import snugfit
 from benchmarks.measuring import isolated, resident_mib
+from benchmarks.mosaics import classifier
 from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.training.folds import new_model, new_optimizer
+from snugfit.slides.study.training.models import new_optimizer
 
 TILE = 256
 RAM, DISK = 4, 40  # GiB
@@ -58,13 +59,13 @@ def watch_disk(folder: Path, most: list[int]) -> None:
 def step(path: Path, spill: Path) -> bool:
     settings, disk = RunSettings(model="resnet50.a1_in1k", pool="max", norm="frozen"), [0]
     threading.Thread(target=watch_disk, args=(spill, disk), daemon=True).start()
-    model, slide = new_model(settings, 2, pretrained=True), snugfit.slides.open(path)
+    model, slide = classifier(settings), snugfit.slides.open(path)
     inputs, events = model.inputs(slide.augmented(seed=0)), []
     first = model.encoder.conv1.weight.detach().clone()
     with snugfit.Runner(
         *(model, BUDGET),
         criterion=torch.nn.CrossEntropyLoss(),
-        optimizer=new_optimizer(model, settings),
+        optimizer=new_optimizer(model, settings.lr),
         workers=0,
         spill_dir=spill,
         disk_budget=f"{DISK}GiB",

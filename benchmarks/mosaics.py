@@ -13,32 +13,55 @@ import sys
 import time
 import zipfile
 from collections import defaultdict
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from snugfit.cli import main as snugfit
+from snugfit.slides.study.models.classifier import Classifier
+from snugfit.slides.study.models.encoders import create_encoder
+from snugfit.slides.study.models.sources import find_model
+from snugfit.slides.study.settings import RunSettings
+from snugfit.slides.study.tasks.categories import Classes
+from snugfit.slides.study.tasks.task import Task
 
 PATCH, GRID, BLOCK = 96, 6, 3
 SLIDES = {"train": ("train", 400), "test": ("valid", 100)}  # and the patches that they are made of
 BUDGET = "256MiB"  # Adam's state, the weights and their gradients take 171; untiled, it needs 268
 
 
-def assemble(archive: Path, folder: Path) -> dict[str, tuple[int, int]]:
-    """Returns the corner of the tumour in each test slide that has one."""
-    rng, rows, corners = random.Random(0), [("slide", "label", "split")], {}
+def read_patches(archive: Path) -> dict[tuple[str, ...], list[Image.Image]]:
+    """Returns the patches by their two folders."""
     patches = defaultdict(list)
     with zipfile.ZipFile(archive) as file:
         for name in sorted(name for name in file.namelist() if name.endswith((".jpg", ".png"))):
             patches[Path(name).parts[-3:-1]].append(Image.open(file.open(name)).convert("RGB"))
+    return patches
+
+
+def mosaic(patches: dict, source: str, tumour: Container, rng: random.Random) -> Image.Image:
+    """Returns a slide of the patches in `source`. Those at the places in `tumour` are tumour."""
+    slide = Image.new("RGB", (PATCH * GRID,) * 2)
+    for x, y in np.ndindex(GRID, GRID):
+        slide.paste(rng.choice(patches[source, "01"[(x, y) in tumour]]), (x * PATCH, y * PATCH))
+    return slide
+
+
+def block(left: int, top: int) -> set[tuple[int, int]]:
+    return {(left + x, top + y) for x, y in np.ndindex(BLOCK, BLOCK)}
+
+
+def assemble(archive: Path, folder: Path) -> dict[str, tuple[int, int]]:
+    """Returns the corner of the tumour in each test slide that has one."""
+    rng, rows, corners = random.Random(0), [("slide", "label", "split")], {}
+    patches = read_patches(archive)
     for split, (source, count) in SLIDES.items():
         for number in range(count):
-            name, slide = f"{split}-{number}.png", Image.new("RGB", (PATCH * GRID,) * 2)
+            name = f"{split}-{number}.png"
             left, top = (rng.randint(0, GRID - BLOCK) for _ in range(2))
-            for x, y in np.ndindex(GRID, GRID):
-                is_tumour = number % 2 and 0 <= x - left < BLOCK and 0 <= y - top < BLOCK
-                slide.paste(rng.choice(patches[source, "01"[is_tumour]]), (x * PATCH, y * PATCH))
+            slide = mosaic(patches, source, block(left, top) if number % 2 else (), rng)
             slide.save(folder / name, compress_level=1)
             rows.append((name, "tumour" if number % 2 else "normal", split))
             if number % 2 and split == "test":
@@ -46,6 +69,12 @@ def assemble(archive: Path, folder: Path) -> dict[str, tuple[int, int]]:
     with (folder / "labels.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
     return corners
+
+
+def classifier(settings: RunSettings) -> Classifier:
+    """Returns the commands' model for two classes, with a pretrained encoder."""
+    task = Task((Classes(("label",), ("normal", "tumour")),))
+    return Classifier(create_encoder(find_model(settings.model)), task, settings)
 
 
 def command(*words: object) -> None:

@@ -2,7 +2,8 @@
 
 scikit-image ships it, from the Center for Microscopy and Molecular Imaging, with no known
 copyright restrictions. Each slide is a piece of that tissue on glass, with the brown stain taken
-out. In the positive half it is left in at one spot. Some have a pen mark.
+out. In the positive half it is left in at one spot. Some have a pen mark. A third of the patients
+have two slides, and the external cohort has other scanners.
 
 Usage: python examples/make_slides.py FOLDER
 """
@@ -17,7 +18,9 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 from skimage import color, data
 
-WIDTH, HEIGHT, COUNT = 1200, 900, 40
+WIDTH, HEIGHT = 1200, 900  # microns
+SCANNERS = {"A": (1.0, (1, 1, 1)), "B": (0.8, (1, 1, 1)), "C": (1.0, (1, 0.97, 0.93))}  # mpp, tint
+COHORTS = {"labels.csv": ("P", 30, "A"), "external.csv": ("X", 20, "BC")}  # IDs, patients, scanners
 
 
 def blob(rng: np.random.Generator, x: float, y: float, radius: float) -> np.ndarray:
@@ -35,7 +38,8 @@ def slide(rng: np.random.Generator, stains: np.ndarray, is_positive: bool) -> np
     tissue, brown = blob(rng, x, y, rng.uniform(250, 320)), stains[..., 2].copy()
     # The spot goes where the real stain is strong.
     strength = ndimage.uniform_filter(brown, 120) * blob(rng, x, y, 150)
-    spot = blob(rng, *np.unravel_index(strength.argmax(), strength.shape)[::-1], 80) * is_positive
+    centre = np.unravel_index(strength.argmax(), strength.shape)[::-1]
+    spot = blob(rng, *centre, rng.uniform(35, 85)) * is_positive
     stains[..., 0] += 0.015 + 0.3 * brown * (1 - spot)
     stains[..., 2] = brown * spot
     glass = rng.normal(0.95, 0.006, (HEIGHT, WIDTH, 1))
@@ -47,21 +51,31 @@ def slide(rng: np.random.Generator, stains: np.ndarray, is_positive: bool) -> np
     return np.asarray(image)
 
 
+def write(path: Path, pixels: np.ndarray, scanner: str) -> None:
+    mpp, tint = SCANNERS[scanner]
+    image = Image.fromarray((pixels * np.array(tint)).astype("u1"))
+    image = image.resize((round(WIDTH / mpp), round(HEIGHT / mpp)))
+    options = {"tile": (256, 256), "compression": "jpeg"}
+    with tifffile.TiffWriter(path) as file:
+        scale = {"PhysicalSizeX": mpp, "PhysicalSizeY": mpp}
+        file.write(np.asarray(image), subifds=1, metadata=scale, **options)
+        file.write(np.asarray(image.reduce(4)), subfiletype=1, **options)
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True)
     rng, stains = np.random.default_rng(0), color.rgb2hed(data.immunohistochemistry())
-    rows = [("slide", "label", "split")]
-    for number in range(COUNT):
-        name, pixels = f"slide-{number:02}.ome.tif", slide(rng, stains, bool(number % 2))
-        options = {"tile": (256, 256), "compression": "jpeg"}
-        with tifffile.TiffWriter(folder / name) as file:
-            scale = {"PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0}
-            file.write(pixels, subifds=1, metadata=scale, **options)
-            file.write(np.asarray(Image.fromarray(pixels).reduce(4)), subfiletype=1, **options)
-        split = "train" if number < 24 else "valid" if number < 32 else "test"
-        rows.append((name, "positive" if number % 2 else "negative", split))
-    with (folder / "labels.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(rows)
+    for sheet, (letter, count, scanners) in COHORTS.items():
+        rows = [("slide", "patient", "label", "scanner")]
+        for number in range(count):
+            patient, is_positive = f"{letter}{number:02}", bool(number % 2)
+            scanner = scanners[number * len(scanners) // count]
+            for part in "ab" if number % 3 == 0 else "a":
+                name = f"{patient}{part}.ome.tif"
+                write(folder / name, slide(rng, stains, is_positive), scanner)
+                rows.append((name, patient, "positive" if is_positive else "negative", scanner))
+        with (folder / sheet).open("w", newline="") as file:
+            csv.writer(file).writerows(rows)
 
 
 if __name__ == "__main__":

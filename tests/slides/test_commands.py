@@ -1,6 +1,5 @@
 """From a sheet to a heat map, through the command line."""
 
-import csv
 import io
 import json
 import random
@@ -17,30 +16,19 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from slide_files import PINK, PURPLE, glass, stained, write_ome
+from studies import model_of, rows_of, run
 from twins import assert_same
 
-from snugfit.cli import main
 from snugfit.errors import InputError
 from snugfit.slides.study.runs.run import open_run
-from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.training.folds import new_model
 
 SPLITS = ["train"] * 8 + ["valid"] * 2 + ["test"] * 2
 SPOT = 140, 60, 110  # left, top and side, in level-0 pixels
 
 
-def run(*words):
-    return main(["slides", *map(str, words)])
-
-
 def training(folder, output, *options):
     model = "--model", "test_resnet", "--weights", folder / "weights.safetensors"
     return "train", folder / "labels.csv", "--output", output, *model, "--epochs", 2, *options
-
-
-def rows_of(path):
-    with path.open(encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def make_cohort(folder, scale=1, splits=SPLITS):
@@ -175,15 +163,15 @@ def test_all_problems_are_listed_before_anything_is_written(cohort, tmp_path, ca
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("version", "remedy"), [(1, "Train it again"), (4, "Upgrade snugfit")])
+@pytest.mark.parametrize(("version", "remedy"), [(1, "Train it again"), (5, "Upgrade snugfit")])
 def test_a_run_of_a_version_that_is_not_read_is_named(version, remedy, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"version": version}))
-    with pytest.raises(InputError, match=f"version {version}, .* 2 to 3. {remedy}"):
+    with pytest.raises(InputError, match=f"version {version}, .* 2 to 4. {remedy}"):
         open_run(tmp_path)
 
 
 def test_a_model_has_the_names_that_stored_checkpoints_have():
-    model = new_model(RunSettings(model="test_resnet"), 2, False)
+    model = model_of("test_resnet")
     names = {key.partition(".")[0] for key in model.state_dict()}
     assert names == {"mean", "std", "centre", "spread", "encoder", "head"}
 
@@ -198,7 +186,10 @@ def test_folds_of_a_patch_encoder_in_bfloat16(tmp_path):
     assert run(*training(tmp_path, folder, *options, *more)) == 0
     results = json.loads((folder / "results.json").read_text())
     assert (results["valid"]["slides"], results["test"]["slides"]) == (10, 2)
-    timm.create_model("test_vit", num_classes=2, checkpoint_path=folder / "fold-2/best.safetensors")
+    with pytest.raises(RuntimeError, match=r"attention\.score"):  # it would average instead
+        timm.create_model(
+            "test_vit", num_classes=2, checkpoint_path=folder / "fold-2/best.safetensors"
+        )
     assert_finds_the_spot(folder, tmp_path / "11.ome.tif", tmp_path / "heat.png")
 
 
@@ -218,7 +209,7 @@ def test_killed_again_and_again_it_ends_with_the_same_weights(tmp_path):
     assert start("unbroken").wait() == 0
     for is_time in [
         (tmp_path / "broken/run.json").exists,
-        lambda: len(list(tmp_path.glob("broken/features/*"))) > 1,
+        lambda: len(list(tmp_path.glob("broken/features/*.npy"))) > 1,
         lambda: steps() >= 1,
         lambda: any(tmp_path.glob("broken/checkpoints/*.safetensors*")),
         lambda: steps() >= 3,

@@ -1,14 +1,11 @@
-"""However a sheet names its patients, none is in two splits; and intervals are honest."""
+"""However a sheet names its patients, none is in two splits."""
 
-import numpy as np
 import openpyxl
 import pytest
-from scipy.stats import norm
 
 from snugfit.errors import InputError
-from snugfit.slides.study.results.scores import interval
 from snugfit.slides.study.sheets.sheet import read_sheet
-from snugfit.slides.study.sheets.splits import divide, split_problems
+from snugfit.slides.study.sheets.splits import crossings, divide
 
 SLIDES = [(patient, part) for patient in range(10) for part in range(3)]
 TRUTH = [{3 * patient + part for part in range(3)} for patient in range(10)]
@@ -141,7 +138,7 @@ def test_other_columns_are_not_patients(read):
 def test_a_patient_in_two_given_splits_is_found(read):
     crossing = {"split": lambda p, k: "test" if (p, k) == (0, 2) else split(p, k)}
     rows, *_ = read(crossing | {"Patient ID": patient})
-    assert "'p0' is in two splits" in split_problems(rows, divide(rows, 1, 0))[0]
+    assert "'p0' is in two splits" in crossings(rows, divide(rows, 1, 0))[0]
     (problem,) = read(crossing | {"patient": lambda p, k: "" if k else p}).problems
     assert problem.startswith("row 4 has no 'patient'")
 
@@ -156,36 +153,7 @@ def test_scales_in_the_sheet(read):
     assert "'40x'" in read({"slide_mpp": lambda p, k: "40x"}).problems[0]
 
 
-def interval_of(scores, labels):
-    logits = np.stack([np.zeros(len(scores)), scores], 1)
-    return interval(logits, np.asarray(labels), list(map(str, range(len(labels)))))
-
-
-@pytest.fixture
-def few_resamples(monkeypatch):
-    monkeypatch.setattr("snugfit.slides.study.results.scores._RESAMPLES", 20)
-
-
-@pytest.mark.parametrize("each", [1, 4, 20])
-def test_perfect_tied_and_reversed_scores_leave_doubt(each, few_resamples):
-    labels = np.arange(2 * each) % 2
-    low, high = interval_of(labels, labels)
-    assert high == 1
-    # A model that is right on only this share of one class looks perfect in 6% of studies.
-    assert 0.01 ** (1 / each) < low < 0.06 ** (1 / each)
-    assert interval_of(-labels, labels) == pytest.approx([0, 1 - low])
-    low, high = interval_of(0 * labels, labels)
-    assert low < 0.4 < 0.6 < high
-
-
-@pytest.mark.parametrize("true", [0.7, 0.95])
-def test_the_interval_covers_the_true_auc_with_eight_slides(true, few_resamples):
-    rng, labels = np.random.default_rng(0), np.arange(8) % 2
-    ends = [interval_of(rng.normal(labels * 2**0.5 * norm.ppf(true)), labels) for _ in range(60)]
-    assert np.mean([low <= true <= high for low, high in ends]) >= 0.93
-
-
-def test_three_classes_that_are_all_right(few_resamples):
-    labels = np.arange(9) % 3
-    low, high = interval(np.eye(3)[labels], labels, list("abcdefghi"))
-    assert 0.4 < low < 0.85 < high == 1
+def test_an_id_is_noticed_beside_labels_that_differ_for_each_patient(read):
+    assert (
+        "'id' may name patients" in read({"id": patient, "label": lambda p, k: 1.5 * p}).problems[0]
+    )

@@ -12,17 +12,17 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from slide_files import PINK, PURPLE, stained, write_ome, write_scn
+from studies import run
 from twins import assert_same
 
-from snugfit.cli import main
 from snugfit.slides.study.runs.run import open_run
 
 QUICK = "--model", "test_resnet", "--weights", "none", "--epochs", 1, "--budget", "1GiB"
+SETTINGS_OF_VERSION_2 = (
+    *("model", "weights", "mpp", "slide_mpp", "mask", "epochs", "lr", "accumulate", "patience"),
+    *("precision", "freeze", "pool", "norm", "augment", "folds", "seed"),
+)
 SQUARE = '{"type": "Polygon", "coordinates": [[[0, 0], [64, 0], [64, 64], [0, 64]]]}'
-
-
-def run(*words):
-    return main(["slides", *map(str, words)])
 
 
 def train(*options):
@@ -143,17 +143,19 @@ def test_another_programs_folder_is_not_a_run(capsys):
 
 def test_a_run_of_version_2_resumes_with_its_own_splits_and_masks(capsys):
     record = json.loads(Path("run/run.json").read_text())
-    del record["first_version"]
-    for name in "override_mpp", "bits", "patient_column":
-        del record["settings"][name]
+    record = {name: record[name] for name in ("settings", "classes", "mpp", "limits", "slides")}
+    record["settings"] = {name: record["settings"][name] for name in SETTINGS_OF_VERSION_2}
     for row in record["slides"]:
-        del row["mpp"], row["scene"], row["stated_mpp"]
-        row["patient"] = ""  # that version passed over `case_id`
+        del row["mpp"], row["scene"], row["stated_mpp"], row["digests"]
+        row["label"], row["patient"] = row.pop("labels")[0], ""  # it passed over `case_id`
     Path("run/run.json").write_text(json.dumps(record | {"version": 2}))
+    assert run("evaluate", "run", "labels.csv", "--override-mpp", 1)
+    assert capsys.readouterr().err.count("was trained or validated on") == 4
     weights = load_file("run/last.safetensors")
     for _ in range(2):  # the first time migrates it
         assert train("--resume", "--mask", "tissue") == 0
         assert "the sheet now gives others" in capsys.readouterr().err
     found = open_run(Path("run"))
-    assert (found.slides, found.settings.mask) == (record["slides"], "stained")
+    assert found.settings.mask == "stained"
+    assert all(row["digests"] and not row["patient"] for row in found.slides)
     assert_same(load_file("run/last.safetensors"), weights)

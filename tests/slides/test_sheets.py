@@ -1,4 +1,4 @@
-"""Label sheets as people save them, the splits, and the scores."""
+"""Label sheets as people save them, and their splits."""
 
 import csv
 import io
@@ -8,14 +8,12 @@ import unicodedata
 import numpy as np
 import openpyxl
 import pytest
-from scipy.special import softmax
-from sklearn.metrics import roc_auc_score
 
 from snugfit.errors import InputError
-from snugfit.slides.study.results.scores import auc, interval
+from snugfit.slides.study.sheets.numbers import read_numbers
 from snugfit.slides.study.sheets.rows import Row
 from snugfit.slides.study.sheets.sheet import read_sheet
-from snugfit.slides.study.sheets.splits import divide, split_problems
+from snugfit.slides.study.sheets.splits import crossings, divide
 from snugfit.tables import csv_line
 
 CLEAN = """slide,label,split,patient
@@ -52,7 +50,7 @@ SAVED = {
 
 def read(path):
     rows, problems, _ = read_sheet(path)
-    return [row[1:6] for row in rows], problems
+    return [(row.slide, *row.labels, *row[3:6]) for row in rows], problems
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -117,7 +115,7 @@ def cohort(seed):
     rng, rows = random.Random(seed), []
     for patient in range(rng.randint(15, 40)):
         for _ in range(rng.randint(1, 4)):
-            rows.append(Row(0, f"{len(rows)}", "abc"[patient % 3], "", f"p{patient}", ""))
+            rows.append(Row(0, f"{len(rows)}", ("abc"[patient % 3],), "", f"p{patient}", ""))
     return rows
 
 
@@ -125,32 +123,77 @@ def cohort(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_no_patient_is_on_both_sides_and_each_side_has_every_class(seed, folds):
     splits = divide(rows := cohort(seed), folds, seed)
-    assert not split_problems(rows, splits)
+    assert not crossings(rows, splits)
     for split in splits:
         assert sorted(split.train + split.valid) == list(range(len(rows)))
         assert not {rows[at].patient for at in split.train} & {rows[at].patient for at in split[1]}
-        assert all({rows[at].label for at in side} == {*"abc"} for side in split)
+        assert all({rows[at].labels[0] for at in side} == {*"abc"} for side in split)
     if folds > 1:
         assert sorted(at for split in splits for at in split.valid) == list(range(len(rows)))
 
 
-@pytest.mark.parametrize("classes", [2, 4])
-def test_the_auc_is_scikit_learns(classes):
+@pytest.mark.parametrize("folds", [1, 3])
+@pytest.mark.parametrize("seed", range(5))
+def test_no_site_is_on_both_sides(seed, folds):
+    rows, rng = cohort(seed), random.Random(seed)
+    homes = {row.patient: f"site {int(row.patient[1:]) // 3 % 5}" for row in rows}
+    sites = [homes[row.patient] for row in rows]
+    rows[0] = rows[0]._replace(patient=rng.choice(rows).patient)  # who may be at two sites
+    for train, valid in divide(rows, folds, seed, sites=sites):
+        assert {rows[at].labels for at in valid} == {rows[at].labels for at in train}
+        assert {sites[at] for at in train}.isdisjoint(sites[at] for at in valid)
+        assert {rows[at].patient for at in train}.isdisjoint(rows[at].patient for at in valid)
+
+
+def test_a_site_in_two_given_splits_is_found():
+    rows = [Row(0, name, ("a",), name, "", "") for name in ("train", "test")]
+    assert crossings(rows, divide(rows, 1, 0), ["x", "x"]) == [
+        "the site 'x' is in two splits: test and train"
+    ]
+
+
+def test_folds_share_out_each_of_several_labels():
     rng = np.random.default_rng(0)
-    labels = rng.integers(classes, size=200)
-    logits = rng.normal(size=(200, classes)) + np.eye(classes)[labels]
-    logits[100:] = logits[:100]  # ties
-    scores = softmax(logits, 1)
-    want = roc_auc_score(labels, scores[:, 1] if classes == 2 else scores, multi_class="ovr")
-    assert auc(logits, labels) == pytest.approx(want)
+    labels = rng.random((200, 3)) < [0.5, 0.2, 0.05]
+    rows = [Row(0, str(at), tuple(map(str, own)), "", "", "") for at, own in enumerate(labels)]
+    counts = np.array([labels[valid].sum(0) for _, valid in divide(rows, 5, 0)])
+    assert (np.ptp(counts, axis=0) <= [6, 3, 1]).all()
 
 
-def test_the_interval_is_hanleys_and_copies_of_a_patient_do_not_narrow_it():
-    labels = np.arange(100) % 2
-    logits = np.stack([np.zeros(100), np.random.default_rng(0).normal(labels)], 1)
-    area, names = auc(logits, labels), [str(n) for n in range(100)]
-    extra = area / (2 - area) + 2 * area**2 / (1 + area) - 2 * area**2
-    error = np.sqrt((area * (1 - area) + 49 * extra) / 2500)
-    once = interval(logits, labels, names)
-    assert once == pytest.approx([area - 1.96 * error, area + 1.96 * error], abs=0.02)
-    assert interval(np.tile(logits, (3, 1)), np.tile(labels, 3), names * 3) == pytest.approx(once)
+@pytest.mark.parametrize(
+    ("cells", "want"),
+    [
+        ("1.5|-2|3e2|.5|NA|40 %", [1.5, -2, 300, 0.5, np.nan, 40]),
+        ("1,5|1,234|\N{MINUS SIGN}7|", [1.5, 1.234, -7, np.nan]),
+        ("1,234.5|1,000|12", [1234.5, 1000, 12]),
+        ("1.234,5|1.000|1 200", [1234.5, 1000, 1200]),
+        ("1.234|2.500|3", [1.234, 2.5, 3]),
+        ("1,000|12", "thousands or for decimals"),
+        ("1.234|356", "thousands or for decimals"),
+        ("12 months", "not a number"),
+        (">60", "not a number"),
+        ("1e999", "not a number"),
+        ("#REF!", "not a number"),
+    ],
+)
+def test_numbers_as_people_write_them(cells, want):
+    rows = [Row(2, "", (), "", "", "", others={"x": cell}) for cell in cells.split("|")]
+    found = read_numbers(rows, "x", problems := [])
+    if isinstance(want, str):
+        assert [want in problem for problem in problems] == [True]
+    else:
+        np.testing.assert_equal((found, problems), (want, []))
+
+
+def test_columns_are_found_as_clam_and_people_name_them(tmp_path):
+    (tmp_path / "a.csv").write_text("case_id,slide_id,OS Time,ER\np1,s1,12,\np2,s2,,pos\n")
+    rows, problems, _ = read_sheet(tmp_path / "a.csv", labels=("os_time", "er"))
+    assert [(row.slide, row.patient, *row.labels) for row in rows] == [
+        ("s1", "p1", "12", ""),
+        ("s2", "p2", "", "pos"),
+    ]
+    assert not problems
+    with pytest.raises(
+        InputError, match=r"no column 'label'\. Its columns are 'case_id', 'slide_id'"
+    ):
+        read_sheet(tmp_path / "a.csv")

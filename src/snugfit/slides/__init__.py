@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from snugfit.slides.slide import Slide, open
+    from snugfit.slides.study.runs.loading import load
     from snugfit.slides.volume import Volume, open_volume
 
-__all__ = ["Slide", "Volume", "open", "open_volume"]
+__all__ = ["Slide", "Volume", "load", "open", "open_volume"]
 
-_HOMES = {"Volume": "volume", "open_volume": "volume"}
+_HOMES = {"Volume": "volume", "open_volume": "volume", "load": "study.runs.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,132 +1,126 @@
-"""Opens the slides of a sheet, and lists all that is wrong with them before any training."""
+"""A sheet's slides with their labels, and all that is wrong with them."""
 
-import hashlib
-import statistics
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from snugfit.errors import InputError
-from snugfit.slides.formats import read_header, verify
-from snugfit.slides.formats.scenes import LARGEST
-from snugfit.slides.slide import Slide, from_header
-from snugfit.slides.study.mapping import counted
-from snugfit.slides.study.runs.run import StudyRun
-from snugfit.slides.study.settings import RunSettings
-from snugfit.slides.study.sheets.rows import Row, folded
-from snugfit.slides.study.sheets.sheet import Sheet, read_sheet
-from snugfit.slides.study.sheets.splits import Split, divide, split_problems
+import numpy as np
 
-_USUAL_MPP = 1.0  # a 10x objective: nuclei show, at a sixteenth of the pixels of 40x
+from snugfit.slides.slide import Slide
+from snugfit.slides.study.cohorts.checking import check_slides
+from snugfit.slides.study.cohorts.digests import duplicates
+from snugfit.slides.study.cohorts.leaks import Record, record_of
+from snugfit.slides.study.cohorts.opening import Trained
+from snugfit.slides.study.cohorts.with_features import check_features
+from snugfit.slides.study.features.files import FeatureFile, FeatureKind
+from snugfit.slides.study.models.patches import PatchFeatures
+from snugfit.slides.study.settings import Reading
+from snugfit.slides.study.sheets.rows import Row, folded, patient_of
+from snugfit.slides.study.tasks.target import Array
+
+Bag = list[int]  # the rows that pool into one prediction
 
 
-class Cohort(NamedTuple):
+@dataclass(frozen=True)
+class Cohort:
+    """What a model is given for each row of a sheet: a slide, or its cached features."""
+
+    sheet: Path
     rows: list[Row]
-    slides: list[Slide]
-    classes: list[str]
-    splits: list[Split]
+    slides: list[Slide | None]  # beside features, they are at level 0, and may be missing
+    features: list[FeatureFile | None]
+    digests: list[list[str]]
     mpp: float | None  # None if no file has a scale
-    notes: list[str]  # how the sheet was understood
-    files: list[Path]  # the sheet, and all that it names
+    channels: tuple[str, ...]
+    kind: FeatureKind | None
+    problems: list[str]
+
+    def source(self, at: int) -> Slide | PatchFeatures:
+        if file := self.features[at]:
+            return file.read()
+        slide = self.slides[at]
+        assert slide
+        return slide.closed()
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return list(map(record_of, self.rows, self.slides, self.digests))
+
+    def bags(self, members: Iterable[int], by_patient: bool) -> list[Bag]:
+        found: dict[object, Bag] = defaultdict(list)
+        for at in members:
+            found[patient_of(self.rows[at]) if by_patient else at].append(at)
+        return list(found.values())
 
 
-def prepared(slide: Slide, mpp: float | None, mask: str | Path) -> Slide:
-    """Returns the slide as the model sees it."""
-    verify(slide.header)
-    if mpp:
-        slide = slide.at(mpp)
-    return slide if mask == "none" else slide.masked(mask)
-
-
-def examine(sheet: Path, settings: RunSettings, earlier: StudyRun | None = None) -> Cohort:
-    """Reads a sheet, and opens and checks its slides. `earlier` is the run that is being
-    resumed."""
-    rows, problems, notes = read_sheet(sheet, settings.patient_column, settings.folds)
-    # Sorted, so that the order of the sheet does not change the run.
-    rows = sorted(
+def in_order(rows: Iterable[Row]) -> list[Row]:
+    """Returns the rows that name a slide, sorted so that the order of a sheet changes nothing."""
+    return sorted(
         (row for row in rows if row.slide), key=lambda it: (folded(it.slide), it.scene or 0)
     )
-    migrated = earlier if earlier and earlier.is_migrated else None
-    if migrated:
-        rows, problems, notes = _as_recorded(rows, migrated)
-    opened = {}
-    for row in rows:
-        path = _located(sheet, row.slide).expanduser().absolute()
-        try:
-            header = read_header(path, row.scene, 16 if migrated else settings.bits)
-            opened[row] = from_header(header, settings.slide_mpp, row.mpp or settings.override_mpp)
-        except InputError as error:
-            problems.append(f"row {row.number}: {error}")
-    problems += _duplicates(opened)
-    scales = [slide.mpp for slide in opened.values() if slide.mpp]
-    mpp = settings.mpp or (max(_USUAL_MPP, statistics.median(scales)) if scales else None)
-    masks = {row: _located(sheet, row.mask) for row in opened if row.mask}
-    for row in counted(opened, "checking"):
-        mask = "none" if settings.mask == "none" else masks.get(row, settings.mask)
-        is_at_level_0 = migrated and not opened[row].mpp
-        try:
-            opened[row] = prepared(opened[row], None if is_at_level_0 else mpp, mask)
-        except InputError as error:
-            problems.append(f"row {row.number}: {error}")
-    labelled = [row for row in rows if row.label]
-    splits = divide(labelled, settings.folds, settings.seed)
-    if problems := problems + split_problems(labelled, splits):
-        listed = "".join(f"\n  {problem}" for problem in problems)
-        understood = f" ({'; '.join(notes)})" * any(row.patient for row in rows)
-        raise InputError(f"{sheet} cannot be trained on yet{understood}:{listed}")
-    classes = sorted({row.label for row in rows}, key=folded)
-    files = [sheet, *masks.values(), *(slide.header.path for slide in opened.values())]
-    return Cohort(rows, list(opened.values()), classes, splits, mpp, notes, files)
 
 
-def _as_recorded(rows: list[Row], run: StudyRun) -> Sheet:
-    """Returns the rows as a migrated run read them, since its splits must stay as they were."""
-    records, kept = {record["slide"]: record for record in run.slides}, []
-    for row in rows:
-        record = records.get(row.slide, row._asdict())
-        before = {name: record[name] for name in ("split", "patient")}
-        kept.append(row._replace(**before, mpp=None, scene=LARGEST))
-    if [row._replace(scene=LARGEST) for row in rows] != kept:
-        warnings.warn(
-            f"{run.folder} goes on with the patients, splits and scales that it was begun with, "
-            "but the sheet now gives others. If a patient is in two splits, train again.",
-            stacklevel=1,
+def open_cohort(
+    sheet: Path,
+    rows: list[Row],
+    reading: Reading,
+    trained: Trained | None = None,
+    features: Path | None = None,
+    kind: FeatureKind | None = None,
+    *,
+    channels: Sequence[str] | None = None,
+    is_migrated: bool = False,
+) -> Cohort:
+    """Checks the slides, or with `features` those, which have to be of `kind` if that is given."""
+    if features and trained:  # the slides are only looked at, so their scale need not suit the run
+        own, trained = trained.reading, None
+        reading = reading._replace(
+            bits=reading.bits or own.bits, channels=reading.channels or own.channels
         )
-    return Sheet(kept, [], ["patients: as recorded in run.json"])
+    checked = check_slides(
+        sheet,
+        rows,
+        reading,
+        trained,
+        channels=channels,
+        is_migrated=is_migrated,
+        are_read=not features,
+    )
+    slides, digests, mpp, channels, problems = checked
+    if not features:
+        return Cohort(
+            sheet, rows, slides, [None] * len(rows), digests, mpp, channels, None, problems
+        )
+    files, kind, problems = check_features(features, rows, checked, kind)
+    digests = [
+        list(
+            dict.fromkeys(
+                [*own, *(file.slide_digests if file else ()), *([file.digest] if file else ())]
+            )
+        )
+        for own, file in zip(digests, files, strict=True)
+    ]
+    problems += duplicates(rows, digests)
+    return Cohort(sheet, rows, slides, files, digests, kind and kind.mpp, channels, kind, problems)
 
 
-def _located(sheet: Path, name: str) -> Path:
-    """Returns the path that a sheet names. A sheet from Windows or macOS may spell a name with
-    other capitals or other accent marks."""
-    path = sheet.parent
-    for part in Path(name).parts:
-        try:
-            if not (path / part).exists():
-                alike = [other for other in path.iterdir() if folded(other.name) == folded(part)]
-                part = alike[0].name if len(alike) == 1 else part
-        except (OSError, ValueError):  # opening it will say why
-            return sheet.parent / name
-        path /= part
-    return path
+def shared_truth(truth: Array, bags: Sequence[Bag]) -> Array:
+    """Returns the truth of each bag. It is NaN where no slide has it, or where two differ."""
+    found = np.full((len(bags), truth.shape[1]), np.nan)
+    for row, bag in zip(found, bags, strict=True):
+        low, high = np.fmin.reduce(truth[bag]), np.fmax.reduce(truth[bag])
+        np.copyto(row, low, where=low == high)
+    return found
 
 
-def _duplicates(opened: dict[Row, Slide]) -> Iterator[str]:
-    """Yields a message for each slide with the content of another. Only files of the same length
-    are read."""
-    by_length = defaultdict(list)
-    for row, slide in opened.items():
-        by_length[slide.header.path.stat().st_size].append(row)
-    for rows in (rows for rows in by_length.values() if len(rows) > 1):
-        seen: dict[tuple[bytes, int], Row] = {}
-        for row in sorted(rows, key=lambda row: row.number):
-            header = opened[row].header
-            with header.path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").digest()
-            first = seen.setdefault((digest, header.sources[0]), row)
-            if first is not row:
-                yield (
-                    f"row {row.number}: {row.slide!r} is a duplicate of {first.slide!r} in row "
-                    f"{first.number}"
-                )
+def disagreements(
+    rows: Sequence[Row], truth: Array, bags: Sequence[Bag], columns: Sequence[str]
+) -> Iterator[str]:
+    """Yields a message for each patient whose slides have different labels."""
+    for bag, shared in zip(bags, shared_truth(truth, bags), strict=True):
+        for at in np.flatnonzero(np.isnan(shared) & ~np.isnan(truth[bag]).all(0)):
+            numbers = ", ".join(str(number) for number in sorted(rows[n].number for n in bag))
+            patient = rows[bag[0]].patient
+            yield f"patient {patient!r} has more than one {columns[at]}, in rows {numbers}"

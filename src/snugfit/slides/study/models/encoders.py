@@ -1,53 +1,77 @@
-"""timm's models, as encoders."""
+"""Encoders of timm and of transformers, behind one set of functions."""
 
+import hashlib
+import json
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
-import timm
 import torch
 from torch import Tensor, nn
 
 from snugfit.errors import InputError
+from snugfit.slides.intensities import channel_statistics
+from snugfit.slides.slide import Slide
+from snugfit.slides.study.models.architecture import Architecture
+from snugfit.slides.study.models.sources import ModelSource, explained
+from snugfit.slides.study.models.timm_encoders import makes_a_map
 
 
-def create_encoder(name: str, weights: str | None) -> nn.Module:
-    """Builds a timm model with no classifier. `weights` is a file, "none", or None for timm's
-    own."""
-    options: dict[str, Any] = {"pretrained": weights != "none", "num_classes": 0}
-    if ":" not in name and not timm.is_model(name):
-        raise InputError(f"--model {name}: timm has no such model")
-    if weights not in (None, "none"):
-        if not Path(weights).is_file():
-            raise InputError(f"--weights {weights}: there is no such file")
-        options["pretrained_cfg_overlay"] = {
-            "file": weights,
-            "custom_load": weights.endswith(".npz"),
-        }
-    try:
-        return timm.create_model(name, **options)
-    except Exception as error:  # from the hub's client, a file's reader or the model
-        cause = " ".join(str(error).split())[:300]
-        if weights is None:
-            raise InputError(
-                f"--model {name}: its pretrained weights could not be had ({cause}). Give a file "
-                "with --weights."
-            ) from None
-        raise InputError(f"--model {name} cannot take --weights {weights}: {cause}") from None
+class Encoder(NamedTuple):
+    module: nn.Module
+    architecture: Architecture
 
 
-def patch_size(encoder: Any) -> tuple[int, int] | None:
-    """Returns the size of patch that an encoder takes, or None if it turns an image of any size
-    into a map of features."""
-    config = encoder.pretrained_cfg
-    _, height, width = config["input_size"]
-    if config.get("fixed_input_size"):
-        return height, width
-    with torch.no_grad():
-        features = encoder.eval().forward_features(torch.zeros(1, 3, 64, 96))
-    is_map = features.dim() == 4 and features.shape[1] == encoder.num_features
-    return None if is_map else (height, width)
+def create_encoder(
+    source: ModelSource,
+    weights: str | None = None,
+    patch_size: int | None = None,
+    slides: Sequence[Slide] = (),
+    in_patches: bool = False,
+) -> Encoder:
+    """Loads a model with no classifier. `weights` is a file, "none", or None for its own.
+
+    If `slides` are of fluorescence, it takes their channels, and is normalised for them. One that
+    can run on a whole slide does so, unless there is a `patch_size` or `in_patches` is true.
+    """
+    labels = slides[0].header.labels if slides else ()
+    channels = len(labels) or 3
+    module, found = _library(source.library).create(source, weights, channels, patch_size)
+    if labels:
+        mean, std = channel_statistics(slides)
+        found = replace(found, mean=mean, std=std)
+    if found.library == "timm" and not (in_patches or patch_size):
+        with explained(source.name):
+            found = replace(found, patch=None) if makes_a_map(module, channels) else found
+    if found.patch:
+        with explained(source.name), torch.no_grad():
+            width = embed(module.eval(), found, torch.zeros(1, channels, *found.patch)).shape[1]
+    else:
+        width = getattr(module, "head_hidden_size", None) or module.num_features
+    # As it is read back from a file, so that the two compare as equal.
+    fields = json.loads(json.dumps(asdict(found) | {"width": width}))
+    return Encoder(module, Architecture(**fields))
+
+
+def build_encoder(architecture: Architecture) -> Encoder:
+    """Returns an encoder with random weights. It needs no hub."""
+    return Encoder(_library(architecture.library).build(architecture), architecture)
+
+
+def embed(module: nn.Module, architecture: Architecture, patches: Tensor) -> Tensor:
+    """Returns a vector for each normalised patch."""
+    return _library(architecture.library).embed(module, patches)  # type: ignore[no-any-return]
+
+
+def digest_of(encoder: Encoder) -> str:
+    """Returns a digest of all that decides its features: weights, normalisation and patch size."""
+    about = encoder.architecture
+    digest = hashlib.sha256(repr((about.mean, about.std, about.patch)).encode())
+    for tensor in encoder.module.state_dict().values():
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def freeze(encoder: nn.Module, patterns: Sequence[str]) -> None:
@@ -65,11 +89,6 @@ def freeze(encoder: nn.Module, patterns: Sequence[str]) -> None:
             parameter.requires_grad_(False)
 
 
-def with_head(name: str, encoder: nn.Module, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
-    """Returns the state of `timm.create_model(name, num_classes=len(bias))`."""
-    with torch.random.fork_rng(devices=[]):
-        plain = timm.create_model(name, num_classes=len(bias), device="meta").state_dict()
-    state = dict(encoder.state_dict())
-    for key in plain.keys() - state.keys():
-        state[key] = (bias if plain[key].dim() == 1 else weight).reshape(plain[key].shape)
-    return {key: state[key] for key in plain}
+def _library(name: str) -> Any:
+    """Imports a library only for its own models, since transformers takes seconds."""
+    return import_module(f"snugfit.slides.study.models.{name}_encoders")

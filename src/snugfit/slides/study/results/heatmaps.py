@@ -1,5 +1,6 @@
 """Where in a slide the evidence for a class is."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import contourpy
@@ -8,16 +9,18 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from snugfit.errors import InputError
 from snugfit.slides.formats.pyramid import Rect
 from snugfit.slides.scaling import overview
 from snugfit.slides.slide import Slide
-from snugfit.slides.study.models.patches import Patches
-from snugfit.slides.study.results.predictions import Predictor
-from snugfit.slides.study.results.scores import log_odds
-from snugfit.slides.views import Matrix, stretch, warped
+from snugfit.slides.study.models.patches import Patches, PatchFeatures
+from snugfit.slides.study.results.predictions import Predictor, Source
+from snugfit.slides.study.tasks.categories import Classes
+from snugfit.slides.views import Matrix, stretch, translation, warped
 
 _SMOOTHING = 64  # pixels: a single position of the map is noise
 _THUMBNAIL = 2048
+_USUAL_PATCH = 224
 _MOST_SPOTS = 20
 _CORE, _SKIRT = 0.75, 0.4  # of a peak's height over the median: its outline, and its slopes
 _SURE = 4.0  # log-odds; a weaker peak is not drawn in the hottest colour
@@ -26,44 +29,65 @@ _RAMP = np.array([[0, 90, 255, 0], [0, 200, 120, 110], [255, 230, 0, 150], [255,
 
 class HeatMap(NamedTuple):
     label: str
-    evidence: NDArray[Any]  # smoothed log-odds; NaN outside the mask
+    evidence: NDArray[Any]  # smoothed; NaN outside the mask
     to_level_0: Matrix
+    unit: str
 
 
-def heat_map(predictor: Predictor, slide: Slide, label: str | None) -> HeatMap:
-    """Returns the heat map of a class: by default, the predicted one."""
-    model, classes = predictor.model, predictor.run.classes
-    inputs = model.inputs(slide)
-    maps = np.moveaxis(predictor.outputs(inputs | {"want": "map"}), 1, -1)
-    logits, weights = maps[..., :-1], maps[..., -1]
-    label = label or classes[predictor.logits(slide).argmax()]
-    evidence = log_odds(logits)[..., classes.index(label)]
-    if model.attention:  # what a position adds to the slide's logit, relative to an even share
+def heat_map(
+    predictor: Predictor,
+    source: Source,
+    about: int = 0,
+    label: str | None = None,
+    folds: Sequence[int] | None = None,
+) -> HeatMap:
+    """Returns the heat map of the target `about`: of its class `label`, or of the predicted one."""
+    model, task, source = predictor.model, predictor.run.task, predictor.encoded(source)
+    target, inputs = task.targets[about], model.inputs(source)
+    if isinstance(target, Classes) and not label:
+        label = target.cells(predictor.predict("the slide", [source], folds)[about][0])[0]
+    maps = np.moveaxis(predictor.outputs(inputs | {"want": "map"}, folds), 1, -1)
+    label, evidence = target.evidence(task.outputs(maps[..., :-1])[about], label)
+    weights, tissue = maps[..., -1], inputs["tissue"][0, 0].numpy()
+    if model.attention:  # what a position adds to the slide's score, relative to an even share
         evidence = evidence * weights * (weights[0] > 0).sum()
-    tissue, canvas = inputs["tissue"][0, 0].numpy(), slide.view.size
     evidence, inside = evidence.mean(0), weights.mean(0) > 0
     if isinstance(patches := inputs["pixels"], Patches):
-        inside, tissue = patches.coverage > 0, patches.coverage
-        evidence = _scattered(evidence.ravel(), inside)
-        canvas = inside.shape[1] * patches.shape[3], inside.shape[0] * patches.shape[2]
-    trust = (tissue if tissue.shape == inside.shape else inside).astype(np.float64)
-    to_view = stretch(inside.shape[::-1], canvas)
+        source = patches.with_features(None)
+    if isinstance(source, PatchFeatures):
+        (evidence, trust), to_level_0 = _on_a_grid(source, evidence.ravel(), source.coverage)
+        kind = predictor.run.features
+        inside, cell = (
+            trust > 0,
+            model.patch[0] if model.patch else (kind and kind.patch) or _USUAL_PATCH,
+        )
+    else:
+        trust = (tissue if tissue.shape == inside.shape else inside).astype(np.float64)
+        to_view = stretch(inside.shape[::-1], source.view.size)
+        to_level_0, cell = source.to_level_0() @ to_view, to_view[0, 0]
     sums, shares = (
-        ndimage.gaussian_filter(values, _SMOOTHING / to_view[0, 0], mode="constant")
+        ndimage.gaussian_filter(values, _SMOOTHING / cell, mode="constant")
         for values in (evidence * trust, trust)
     )
     smoothed = np.divide(sums, shares, out=np.full(sums.shape, np.nan), where=inside)
-    return HeatMap(label, smoothed, slide.to_level_0() @ to_view)
+    return HeatMap(
+        label, smoothed, to_level_0, "log-odds" if isinstance(target, Classes) else "score"
+    )
 
 
-def _scattered(values: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
-    grid = np.zeros(places.shape)
-    grid[places] = values
-    return grid
+def _on_a_grid(patches: PatchFeatures, *values: NDArray[Any]) -> tuple[NDArray[Any], Matrix]:
+    """Returns a grid for each of the patches' values, and the transform from those to level 0."""
+    if not len(patches.coords):
+        raise InputError("the features have no coordinates, so there is no heat map")
+    corner = patches.coords.min(0)
+    columns, rows = ((patches.coords - corner) / patches.side).round().astype(int).T
+    grids = np.zeros((len(values), rows.max() + 1, columns.max() + 1))
+    grids[:, rows, columns] = values
+    return grids, translation(*corner) @ np.diag([patches.side, patches.side, 1.0])
 
 
-def picture(heat: HeatMap, slide: Slide) -> Image.Image:
-    thumbnail = Image.fromarray(overview(slide.header, _THUMBNAIL))
+def picture(heat: HeatMap, slide: Slide, longest: int = _THUMBNAIL) -> Image.Image:
+    thumbnail = Image.fromarray(overview(slide.header, longest))
     strength = np.nan_to_num(heat.evidence / max(_SURE, np.nanmax(heat.evidence))).clip(0)
     to_map = np.linalg.inv(heat.to_level_0) @ stretch(thumbnail.size, slide.header.size)
     levels = Image.fromarray((strength * 255).astype(np.uint8))
@@ -96,7 +120,7 @@ def hot_spots(heat: HeatMap, slide: Slide) -> dict[str, Any]:
             "objectType": "annotation",
             "name": f"hot spot {len(features) + 1}",
             "classification": {"name": heat.label, "color": _RAMP[-1, :3].tolist()},
-            "measurements": {"log-odds": float(heat.evidence[peak])},
+            "measurements": {heat.unit: float(heat.evidence[peak])},
         }
         if heat.evidence[peak] <= 0:
             properties["name"] = f"strongest spot, which speaks against {heat.label}"

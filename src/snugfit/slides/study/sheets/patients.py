@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from snugfit.errors import InputError
-from snugfit.slides.study.sheets.rows import ERRORS, Column, Row, folded, is_blank, words
+from snugfit.slides.study.sheets.numbers import is_number
+from snugfit.slides.study.sheets.rows import (
+    ERRORS,
+    Column,
+    Row,
+    columns_named,
+    folded,
+    is_blank,
+    words,
+)
 
 _PERSON = (
     "patient(?:en|s)?|subject|subj|participant|donor|individual|person|animal|mouse|"
@@ -66,15 +75,17 @@ def find_patients(
 
 
 def _named(columns: Sequence[Column], name: str) -> Column:
-    found = [it for it in columns if folded(it.name) == folded(name)] or [
-        it for it in columns if it.name and "".join(words(it.name)) == "".join(words(name))
-    ]
+    found = columns_named(columns, name)
     if len(found) != 1:
         names = ", ".join(repr(it.name) for it in columns if it.name)
         raise InputError(f"--patient-column {name}: that must be one of its columns, {names}")
     if all(map(is_blank, found[0].cells)):
         raise InputError(f"--patient-column {name}: that column is empty")
     return found[0]
+
+
+def has_usual_name(column: Column) -> bool:
+    return _rank(column) is not None
 
 
 def _rank(column: Column) -> int | None:
@@ -100,7 +111,8 @@ def _has_identifiers(rows: Sequence[Row], column: Column) -> bool:
     """Returns whether a column holds identifiers. A column `case` may also tell cases from
     controls."""
     values = {folded(cell) for cell in column.cells if not is_blank(cell)}
-    is_flag = len(values) <= 2 and values <= _FLAGS | {folded(row.label) for row in rows}
+    labels = {folded(label) for row in rows for label in row.labels}
+    is_flag = len(values) <= 2 and values <= _FLAGS | labels
     return bool(values) and not (is_flag and folded(column.name) in ("case", "subject"))
 
 
@@ -110,7 +122,7 @@ def _filled(cells: Sequence[str]) -> list[str]:
     Merged cells are saved as text with their value in the first row alone. Below a patient who is
     written out in each row, an empty cell is an unknown patient instead.
     """
-    keys = [_key(cell) for cell in cells]
+    keys = [patient_key(cell) for cell in cells]
     spellings = dict(sorted(zip(keys, map(folded, cells), strict=True), reverse=True))
     names: list[str] = []
     above = continued = ""
@@ -126,7 +138,7 @@ def _filled(cells: Sequence[str]) -> list[str]:
     return names
 
 
-def _key(cell: str) -> tuple[str, ...]:
+def patient_key(cell: str) -> tuple[str, ...]:
     """Returns a key for comparing patients. `P-007` is `p7`: spreadsheets drop zeros, and to merge
     two patients is the safer mistake."""
     return tuple(word.lstrip("0") or "0" for word in words(folded(cell))) or (cell,)
@@ -200,12 +212,15 @@ def _is_likely(rows: Sequence[Row], column: Column, groups: dict[str, list[int]]
         return False
     if _has_word(column, f"{_PERSON}|{_PERSON_IDS}|{_SHORT}|{_CASE}|{_PART}"):
         return True
-    shared = [{rows[at].label for at in members} for members in groups.values() if len(members) > 1]
+    shared = [
+        {rows[at].labels for at in members} for members in groups.values() if len(members) > 1
+    ]
     has_one_label_each = sum(len(labels) == 1 for labels in shared) >= 0.8 * len(shared)
-    if len(groups) <= len({row.label for row in rows}):
+    # It may name the classes again. Measurements and times, though, differ for each patient.
+    if len(groups) <= len({row.labels for row in rows if not any(map(is_number, row.labels))}):
         return False
     is_in_file_names = all(
-        f" {' '.join(_key(value))} " in f" {' '.join(_key(rows[at].slide))} "
+        f" {' '.join(patient_key(value))} " in f" {' '.join(patient_key(rows[at].slide))} "
         for value, members in groups.items()
         for at in members
     )

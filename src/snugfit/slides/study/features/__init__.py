@@ -1,0 +1,1 @@
+"""Patch features that are cached, in the HDF5 layout of CLAM and TRIDENT."""
