@@ -102,18 +102,29 @@ def newcombe(p: metrics.Classification, area: float) -> tuple[float, float]:
     return near[0], near[-1]
 
 
-def closed_forms(p: metrics.Predictions, values: dict[str, float]) -> dict[str, tuple]:
-    """Returns the textbook intervals, which hold only if the rows are independent."""
+def proportions(p: metrics.Predictions, values: dict, draws: dict) -> dict[str, tuple]:
+    """Returns Wilson's intervals. Slides of one patient count less, by the design effect."""
     counts = {"accuracy": len(p), "within_one": len(p)}
-    ends = {}
-    if "sensitivity" in values:
+    if "sensitivity" in values or "specificity" in values:
         called = (expit(p.logits[:, 1]) >= THRESHOLDS["yes"]).sum()
         counts |= {"sensitivity": p.truth.sum(), "specificity": len(p) - p.truth.sum()}
         counts |= {"ppv": called, "npv": len(p) - called}
-        if "auc" in values:
-            margin = Z * delong_error(*placements(p))
-            ends["auc"] = max(0, values["auc"] - margin), min(1, values["auc"] + margin)
-            ends["auprc"] = boyd(values["auprc"], p.truth.sum())
+    ends = {}
+    for name in counts.keys() & values.keys():
+        share, count = values[name], counts[name]
+        if len(set(p.patients)) < len(p) and (variance := np.nanvar(draws[name])) > 1e-12:
+            count = min(count, share * (1 - share) / variance)
+        ends[name] = wilson(share, count)
+    return ends
+
+
+def closed_forms(p: metrics.Predictions, values: dict[str, float]) -> dict[str, tuple]:
+    """Returns the textbook intervals that hold only if the rows are independent."""
+    ends = {}
+    if "auc" in values and len(p.classes) == 2:
+        margin = Z * delong_error(*placements(p))
+        ends["auc"] = max(0, values["auc"] - margin), min(1, values["auc"] + margin)
+        ends["auprc"] = boyd(values["auprc"], p.truth.sum())
     if "balanced_accuracy" in values:
         predicted = p.predicted if isinstance(p, metrics.Grading) else p.logits.argmax(1)
         hits = [predicted[p.truth == label] == label for label in set(p.truth)]
@@ -123,7 +134,7 @@ def closed_forms(p: metrics.Predictions, values: dict[str, float]) -> dict[str, 
     if "pearson" in values:
         margins = np.array([-Z, Z]) / (len(p) - 3) ** 0.5
         ends["pearson"] = np.tanh(np.arctanh(values["pearson"]) + margins)
-    return ends | {name: wilson(values[name], n) for name, n in counts.items() if name in values}
+    return ends
 
 
 def calibration_models(odds: np.ndarray) -> dict[str, tuple]:

@@ -17,6 +17,7 @@ from snugfit.slides.metrics.records import Array, Difference, Estimate
 
 FEWEST_DRAWS, MOST_DRAWS = 500, 2000
 _BLOCK = 2_000_000  # weights in memory at once
+_FEWEST_IN_A_GROUP = 3  # patients, for a paired test, which has no prior to stand in for them
 _ROUNDING = 1e-9  # a spread of less than this share of a figure is none
 
 
@@ -44,6 +45,7 @@ class Metric:
     fewest_patients: int = 2  # for an interval
     strata: int = 1  # classes that each have a mean of their own
     is_count: bool = False  # whether it counts the rows that are right
+    groups: tuple[Array, ...] = ()  # masks of the rows that it sets against each other
 
 
 def average(metrics: Sequence[Metric], strata: int = 1) -> Metric:
@@ -57,7 +59,9 @@ def average(metrics: Sequence[Metric], strata: int = 1) -> Metric:
     sizes = [it.sizes / it.sizes.sum() for it in metrics if it.sizes is not None]
     value = float(np.mean([metric.value for metric in metrics]))
     all_sizes = np.sum(sizes, 0) if sizes else None
-    return replace(metrics[0], value=value, resampled=resampled, sizes=all_sizes, strata=strata)
+    groups = tuple(group for metric in metrics for group in metric.groups)
+    mean = replace(metrics[0], value=value, resampled=resampled)
+    return replace(mean, sizes=all_sizes, strata=strata, groups=groups)
 
 
 class Bootstrap:
@@ -91,7 +95,9 @@ class Bootstrap:
     def difference(self, first: Metric, second: Metric) -> Difference:
         """Returns a paired t-test, with the standard error of the draws' differences."""
         value, pair = first.value - second.value, (first.value, second.value)
-        if reason := self._too_few(first):
+        rarest = min(map(self._patients_among, first.groups), default=self.patients)
+        few_in_a_group = f"fewer than {_FEWEST_IN_A_GROUP} patients of some outcome"
+        if reason := self._too_few(first) or few_in_a_group * (rarest < _FEWEST_IN_A_GROUP):
             return Difference(value, None, None, reason, None, *pair)
         # A count rests on the few rows where the models disagree, so it needs its prior. In other
         # metrics that would drown the small, steady difference between two similar models.
@@ -100,19 +106,21 @@ class Bootstrap:
         error = float(np.std(ours - theirs))
         if not error > _ROUNDING * abs(first.value):
             return Difference(value, None, None, "it is the same for every patient", None, *pair)
-        freedom, widening = self._small_sample(first)
+        freedom, widening = self._small_sample(first, 2 * rarest)
         margin = float(stdtrit(freedom, 0.975)) * error * widening
         p_value = 2 * float(stdtr(freedom, -abs(value) / (error * widening)))
         return Difference(value, value - margin, value + margin, "", p_value, *pair)
 
-    def _small_sample(self, metric: Metric) -> tuple[float, float]:
+    def _small_sample(self, metric: Metric, most: float = np.inf) -> tuple[float, float]:
         """Returns the degrees of freedom, from Kish's effective number of patients, and the factor
         by which the draws understate a standard error."""
         shares = np.bincount(self.patient_of_row, metric.sizes)
-        freedom = max(1.0, float(shares.sum() ** 2 / (shares**2).sum()) - metric.strata)
+        freedom = max(1.0, min(float(shares.sum() ** 2 / (shares**2).sum()), most) - metric.strata)
         return freedom, (1 + (metric.strata + 1) / freedom) ** 0.5
 
     def _too_few(self, metric: Metric) -> str:
-        counted = np.count_nonzero(np.bincount(self.patient_of_row, metric.sizes))
         fewest = metric.fewest_patients
-        return f"fewer than {fewest} patients" if counted < fewest else ""
+        return f"fewer than {fewest} patients" * (self._patients_among(metric.sizes) < fewest)
+
+    def _patients_among(self, rows: Array | None) -> int:
+        return int(np.count_nonzero(np.bincount(self.patient_of_row, rows)))

@@ -169,7 +169,11 @@ def _ranking(is_positive: Array, scores: Array) -> dict[str, Metric]:
     columns = np.append(is_positive, _PRIOR_TRUTH), np.append(scores, _PRIOR_SCORES)
 
     def metric(value: float, statistic: Callable[..., Array], prior: Sequence[float]) -> Metric:
-        return Metric(float(value), lambda draws: statistic(*columns, draws.with_prior(prior)))
+        return Metric(
+            float(value),
+            lambda draws: statistic(*columns, draws.with_prior(prior)),
+            groups=(is_positive, ~is_positive),
+        )
 
     precision = average_precision_score(is_positive, scores)
     return {

@@ -44,7 +44,8 @@ class Survival(Predictions):
             concordant, comparable = weighted.concordance(*columns, draws.weights)
             return (concordant + right) / (comparable + right + wrong)  # type: ignore[no-any-return]
 
-        return {"c_index": Metric(concordant.item() / comparable.item(), resampled)}
+        value = concordant.item() / comparable.item()
+        return {"c_index": Metric(value, resampled, groups=(self.event,))}
 
     def details(self, thresholds: Thresholds, bootstrap: Bootstrap) -> dict[str, Any]:
         events = int(self.event.sum())

@@ -144,7 +144,8 @@ def _kaplan_meier(scores: Scores) -> Iterator[Chart]:
         for tick in ticks:
             axes.text(tick, row, f"{(group.time >= tick).sum():,}", ha="center", **below)
     names = [
-        f"{name}: {it.event.sum():,} events in {len(it.time):,}" for name, it in groups.items()
+        f"{name}: {it.event.sum():,} of {len(it.time):,} had the event"
+        for name, it in groups.items()
     ]
     caption = "Each patient counts once. Ticks are censored times, and bands are 95% intervals."
     if scores.thresholds:
@@ -216,8 +217,8 @@ def _square(x: str, y: str) -> Axes:
 
 
 def _chart(title: str, axes: Axes, names: Sequence[str], caption: str) -> Chart:
-    figure, file = axes.get_figure(root=True), io.BytesIO()
-    assert figure is not None
+    figure, file = axes.figure, io.BytesIO()
+    assert isinstance(figure, Figure)
     figure.savefig(
         file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
     )

@@ -23,7 +23,7 @@ _LIBRARIES = (
 )
 # For each kind of task, the figures that stand for it where there is no room for all.
 _MAIN = {
-    "classification": ("auc", "balanced_accuracy", "sensitivity", "specificity"),
+    "classification": ("auc", "sensitivity", "specificity", "auprc", "balanced_accuracy", "brier"),
     "grading": ("kappa", "accuracy", "within_one"),
     "regression": ("r2", "mae", "rmse", "pearson"),
     "survival": ("c_index",),
