@@ -124,6 +124,17 @@ def test_a_segmenter_streams_with_channels_last(precision, most, tmp_path):
 
 
 @with_converter
+def test_a_signal_streams_through_1d_convolutions(tmp_path):
+    layers = nn.Conv1d(3, 8, 5, padding=2), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(8, 2, 3)
+    options = dict.fromkeys(["channels_last", "stream_input", "stream_output"], True)
+    result = litert.emit(
+        nn.Sequential(*layers), torch.randn(9, 3, 1000), tmp_path, "net", **options
+    )
+    assert result.arena_bytes < 300
+    assert result.errors["C"][0].rms < 0.02
+
+
+@with_converter
 def test_many_inputs_and_outputs_keep_their_order_and_an_early_outlier_counts(tmp_path):
     class Many(nn.Module):
         def forward(self, *inputs):

@@ -104,6 +104,24 @@ def test_a_flat_input_has_the_rows_of_its_reshape_and_state_lasts(tmp_path):
     assert_right(model, [compiled], tmp_path)
 
 
+def test_transposes_that_cancel_do_not_keep_a_signal_from_streaming(tmp_path):
+    """PyTorch's converter writes these for a `Conv1d` whose input has its channels last."""
+
+    def transpose(x, axes):
+        return Layer("TRANSPOSE", (x, constant(axes)), (like(x, np.take(x.shape, axes)),))
+
+    def model(shape, axes):
+        first = transpose(tensor((1, 6, 6)), [0, 2, 1])
+        image = reshape(*first.outputs, shape)
+        back = transpose(*image.outputs, axes)
+        return network([first, image, back, conv(RNG, *back.outputs, 2, (1, 3))])
+
+    signal = model((1, 6, 1, 6), [0, 2, 3, 1])
+    assert_right(signal, [streamed(signal, stream_input=True)], tmp_path)
+    for other in model((1, 6, 1, 6), [0, 2, 1, 3]), model((1, 4, 1, 9), [0, 2, 3, 1]):
+        assert [it.op for it in run_passes(other).layers] == [it.op for it in other.layers]
+
+
 def _refused():
     x = tensor((1, 6, 6, 2), name="x")
     mean = reduction(RNG, "MEAN", x, [1, 2], keep=True)

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from snugfit.embedded import rewrites
 from snugfit.embedded.network import Network, Tensor
 from snugfit.embedded.plugins import explained
+from snugfit.embedded.transposes import cancel_transposes
 from snugfit.errors import InputError
 
 Pass = Callable[[Network], Network]
@@ -14,7 +15,7 @@ Pass = Callable[[Network], Network]
 _BUILT_IN: dict[str, Pass] = {
     it.__name__: it
     for it in (
-        *(rewrites.prune, rewrites.fold_constants, rewrites.fuse_activations),
+        *(rewrites.prune, rewrites.fold_constants, cancel_transposes, rewrites.fuse_activations),
         *(rewrites.skip_flattens, rewrites.reorder, rewrites.work_in_place, rewrites.stream_rows),
     )
 }

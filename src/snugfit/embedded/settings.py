@@ -113,7 +113,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _checked(document: dict[str, Any]) -> Any:
-    from pydantic import BeforeValidator, PlainValidator, StrictInt
+    from pydantic import AfterValidator, BeforeValidator, PlainValidator, StrictInt
 
     from snugfit.cost.schema import FLAG, TEXT, Checker, table
 
@@ -129,7 +129,8 @@ def _checked(document: dict[str, Any]) -> Any:
         "budget": Annotated[Any, PlainValidator(budget_of)],
         "outputs": listed(tensor),
         "regions": listed(Annotated[Any, PlainValidator(region_of)]),
-        **dict.fromkeys(["arena_section", "weights_section", "package"], TEXT),
+        **dict.fromkeys(["arena_section", "weights_section"], TEXT),
+        "package": Annotated[TEXT, AfterValidator(str.lower)],
         **dict.fromkeys(["passes", "plugins", "test_inputs"], listed(TEXT)),
         **dict.fromkeys(SWITCHES, FLAG),
     }
