@@ -5,8 +5,9 @@ python -m benchmarks.intervals [--cohorts 500] [--patients 20] [--paired | --spe
 The truth is the figure of one cohort of 100,000 patients. A cohort in which a figure is not defined
 does not count for it. The width is the mean, over that of a standard method:
 
-- with one slide for each patient, DeLong's for an AUC, Boyd's logit interval for an AUPRC, Wilson's
-  for a proportion (squared and added for balanced accuracy), and Fisher's for Pearson's r;
+- Wilson's for a proportion, at the effective number of slides;
+- with one slide for each patient, DeLong's for an AUC, Boyd's logit interval for an AUPRC, the
+  classes' Wilson intervals squared and added for balanced accuracy, and Fisher's for Pearson's r;
 - Wald's for a calibration's slope and intercept;
 - otherwise, a percentile bootstrap over patients.
 
@@ -197,9 +198,9 @@ def resample_counts(p: metrics.Predictions, rng: np.random.Generator) -> np.ndar
 
 def standard_intervals(p: metrics.Predictions, defined: dict, values: dict, rng) -> dict:
     counts = resample_counts(p, rng)
-    ends = {
-        name: np.nanpercentile(it, [2.5, 97.5]) for name, it in resampled(defined, counts).items()
-    }
+    draws = resampled(defined, counts)
+    ends = {name: np.nanpercentile(it, [2.5, 97.5]) for name, it in draws.items()}
+    ends |= proportions(p, values, draws)
     if len(set(p.patients)) == len(p):
         ends |= closed_forms(p, values)
     if isinstance(p, metrics.Classification):

@@ -64,6 +64,13 @@ def test_the_paired_test_of_a_mean_is_students():
     assert stats.t.isf(found.p_value / 2, 14) == pytest.approx(abs(want.statistic), rel=0.05)
 
 
+def test_two_positives_are_too_few_to_tell_two_models_apart():
+    truth, odds = np.arange(40) < 2, np.c_[np.zeros(40), np.arange(40)]
+    pair = (metrics.Classification(range(40), truth, sign * odds, "ab") for sign in (-1, 1))
+    found = metrics.compare(*pair)["auc"]
+    assert (found.value, found.p_value) == (1, None)
+
+
 @pytest.mark.parametrize("simulate", [cohorts.binary, cohorts.numbers, cohorts.survival])
 def test_copies_of_a_slide_do_not_narrow_an_interval(simulate):
     (p,) = simulate(np.random.default_rng(0), 30, [0.75])
