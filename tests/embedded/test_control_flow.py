@@ -1,10 +1,13 @@
 """IF, WHILE and composite ops, which the reader replaces by the layers of their subgraphs."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from firmware import assert_same, compiled, random_inputs, reference, run_all
 from tflite_files import constant, model_of, network, pack, state, tensor, write
 
+from snugfit.embedded.kernels import LOWERINGS
 from snugfit.embedded.lowering import lower
 from snugfit.embedded.network import Layer
 from snugfit.embedded.pipeline import run_passes
@@ -77,12 +80,14 @@ def test_loops_and_branches_match(tmp_path):
     assert [ops.count(it) for it in ("TANH", "LESS", "ABS", "SIN", "SELECT_V2")] == [5, 1, 1, 2, 1]
 
 
-def test_a_composite_op_is_its_decomposition():
+def test_a_composite_op_is_its_decomposition_unless_it_has_a_kernel(monkeypatch):
     layers, x = [], tensor([3])
     apply(layers, "EXP", apply(layers, "NEG", x))
     options = {"name": "mine", "decomposition_subgraph_index": network(layers)}
-    found = parse(write(network([Layer("STABLEHLO_COMPOSITE", (x,), (tensor([3]),), options)])))
-    assert [it.layer.op for it in lower(found).tasks] == ["NEG", "EXP"]
+    content = write(network([Layer("STABLEHLO_COMPOSITE", (x,), (tensor([3]),), options)]))
+    assert [it.layer.op for it in lower(parse(content)).tasks] == ["NEG", "EXP"]
+    monkeypatch.setitem(LOWERINGS, "STABLEHLO_COMPOSITE", LOWERINGS["RESHAPE"])
+    assert [it.op for it in parse(content).layers] == ["STABLEHLO_COMPOSITE"]
 
 
 def open_ended():
@@ -113,3 +118,18 @@ def test_a_subgraph_that_calls_itself_or_is_missing_is_refused():
     main.operators[0].builtinOptions.elseSubgraphIndex = 9
     with pytest.raises(InputError, match="needs subgraph 9"):
         parse(pack(model))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_damage_is_refused_or_leaves_a_network_that_can_be_lowered():
+    loop = recurrent(constant(2))
+    content = write(network([loop, branching(tensor([], "bool"), loop.outputs[2])]))
+    rng, lowered = np.random.default_rng(0), 0
+    for _ in range(150):
+        damaged = bytearray(content)
+        damaged[rng.integers(len(content) // 4) * 4] = rng.choice([0, 1, 2, 3, 9, 255])
+        with suppress(InputError, UnsupportedError):
+            lower(run_passes(parse(bytes(damaged))))
+            lowered += 1
+    assert 10 < lowered < 140

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from snugfit.embedded.kernels import LOWERINGS
 from snugfit.embedded.network import Layer, Network, Tensor
 from snugfit.embedded.tflite.limits import Total
 from snugfit.embedded.tflite.records import CALLS
@@ -47,7 +48,7 @@ class _Inliner:
 
     def add(self, layer: Layer, depth: int) -> Sequence[Tensor]:
         """Adds a layer, or those that it stands for, and returns what has its results."""
-        if layer.op not in CALLS:
+        if layer.op not in CALLS or layer.op in LOWERINGS:  # a user may have a kernel for it
             self._append(layer)
             return layer.outputs
         graphs = [self._subgraphs.get(layer.options.get(it, 0)) for it in CALLS[layer.op]]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from snugfit.embedded.kernels import FOLDINGS
 from snugfit.embedded.network import Layer, Tensor
 from snugfit.embedded.tflite.limits import NAME_LENGTH, TENSOR_BYTES
 from snugfit.embedded.tflite.records import CALLS, damaged
@@ -113,8 +114,6 @@ def _assigned(layers: Sequence[Layer], most_bytes: int) -> dict[_Key, Tensor]:
 
 def folded(layer: Layer) -> dict[Tensor, Tensor]:
     """Returns a layer's results as constants, if they are."""
-    from snugfit.embedded.kernels import FOLDINGS  # few models need them here
-
     with suppress(NotImplementedError):
         if layer.op in FOLDINGS and (arrays := FOLDINGS[layer.op](layer)):
             pairs = zip(layer.outputs, arrays, strict=True)
