@@ -116,7 +116,7 @@ def test_what_is_not_annotated_can_be_left_out(slide, tmp_path):
     np.testing.assert_array_equal(labels_of(path, slide, "cell=skip", unannotated="ignore"), want)
     want[WANT == 1] = 0
     np.testing.assert_array_equal(labels_of(path, slide, "cell=Region"), want)
-    with pytest.raises(InputError, match=r"'cell', which training never saw.*--class"):
+    with pytest.raises(InputError, match=r"'cell', which training never saw.*--rename"):
         labels_of(path, slide)
 
 

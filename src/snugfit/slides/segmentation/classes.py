@@ -22,7 +22,7 @@ class ClassRules:
     """The options that say what annotations mean.
 
     Args:
-        renamed: pairs as in `--class NAME=CLASS`. Of two for one name, the later counts.
+        renamed: pairs as in `--rename NAME=CLASS`. Of two for one name, the later counts.
         unannotated: "background" or "ignore".
     """
 
@@ -52,7 +52,7 @@ class ClassRules:
         if unknown := [name for name, it in zip(names, meanings, strict=True) if it not in labels]:
             raise InputError(
                 f"it has {', '.join(map(repr, unknown))}, which training never saw. The classes "
-                f"are {', '.join(map(repr, classes))}; say which it is with --class NAME=CLASS."
+                f"are {', '.join(map(repr, classes))}; say which it is with --rename NAME=CLASS."
             )
         return np.array([labels[it] for it in meanings], np.uint8)
 

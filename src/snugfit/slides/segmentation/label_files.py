@@ -73,6 +73,14 @@ def write_geojson(path: Path, image: LabelImage, slide: Slide, classes: Sequence
         file.write(b"\n]}\n")
 
 
+def describe_areas(image: LabelImage, slide: Slide, classes: Sequence[str]) -> str:
+    counts = np.sum([histogram(image.read(piece)) for piece in pieces(image.whole)], 0)
+    shown = (f"{n * slide.mpp**2 / 1e6:.4g} mm2" if slide.mpp else f"{n:,} pixels" for n in counts)
+    return ", ".join(
+        [f"{area} of {name!r}" for name, area in zip(classes, shown, strict=False)][1:]
+    )
+
+
 def outlines(image: LabelImage) -> Iterator[tuple[int, Any]]:
     """Yields a label and a polygon, with its holes, for each area that is not background.
 

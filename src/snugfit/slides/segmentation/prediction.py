@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -25,7 +24,7 @@ from snugfit.slides.slide import Slide
 
 @contextmanager
 def segmented(
-    model: Segmenter, slide: Slide, precision: str, hardware: dict[str, Any]
+    model: Segmenter, slide: Slide, precision: str, spill_dir: str | None
 ) -> Iterator[LabelImage]:
     """Yields the classes of all of a slide, which are background outside its mask.
 
@@ -33,7 +32,7 @@ def segmented(
     """
     canvas = on_whole_strides(slide)
     is_narrow = precision == "bfloat16"
-    with tempfile.TemporaryDirectory(prefix="snugfit-", dir=hardware["spill_dir"]) as folder:
+    with tempfile.TemporaryDirectory(prefix="snugfit-", dir=spill_dir) as folder:
         image = LabelImage(slide.extent, Path(folder))
         with torch.no_grad(), torch.autocast(model.mean.device.type, torch.bfloat16, is_narrow):
             api.write(model(canvas), _Placed(image, canvas))
