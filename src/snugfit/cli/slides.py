@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from snugfit.cli import segmenting
 from snugfit.cli.slide_options import (
     add_augment,
     add_precision,
@@ -54,6 +55,8 @@ def add_commands(parent: Any) -> None:
     export = command("export", "write a run as one file, with no patient's ID, name or path")
     export.add_argument("run", metavar="RUN", type=path)
     export.add_argument("--output", metavar="FILE.safetensors", type=path, required=True)
+
+    segmenting.add_commands(commands)
 
 
 def _add_training(parser: Any) -> None:
