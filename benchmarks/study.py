@@ -33,7 +33,8 @@ import numpy as np
 from benchmarks.mosaics import BLOCK, GRID, block, classifier, mosaic, read_patches
 
 ENCODER = "hf-hub:facebook/dinov2-small"
-SCALE = "--slide-mpp", 0.97, "--mpp", 1.25  # so that a slide is 2 x 2 patches of 224 pixels
+ALIGNED = "--slide-mpp", 0.98, "--mpp", 0.96, "--patch-size", 98, "--mask", "none"  # as its patches
+COARSE = "--slide-mpp", 0.97, "--mpp", 1.25  # so that a slide is 2 x 2 patches of 224 pixels
 SPLITS = ["train"] * 240 + ["valid"] * 60 + ["test"] * 100
 SNUGFIT = sys.executable, "-m", "snugfit", "slides"
 ROOT = Path(__file__).parents[1]
@@ -102,7 +103,7 @@ def some(archive: Path, folder: Path, count: int) -> Path:
 
 def head(archive: Path, folder: Path) -> bool:
     sheet, features = cohort(archive, folder / "blocks", with_a_block), folder / "features"
-    command("features", sheet, "--output", features, "--model", ENCODER, *SCALE)
+    command("features", sheet, "--output", features, "--model", ENCODER, *ALIGNED)
     options = "--features", features, "--pool", "attention", "--overwrite"
     seconds = command("train", sheet, "--output", folder / "head", *options)
     auc, told = figure(folder / "head", "auc")
@@ -144,7 +145,7 @@ def speed(archive: Path, folder: Path) -> bool:
 
     rates, output = {batch: bare(batch, 64) for batch in (4, 8, 32)}, folder / "speed"
     shutil.rmtree(output, ignore_errors=True)
-    words = "features", some(archive, folder, 60), "--output", output, "--model", ENCODER, *SCALE
+    words = "features", some(archive, folder, 60), "--output", output, "--model", ENCODER, *COARSE
     began = time.perf_counter()
     main(["slides", *map(str, words)])
     whole, ends = (
@@ -161,7 +162,7 @@ def speed(archive: Path, folder: Path) -> bool:
 def killing(archive: Path, folder: Path) -> bool:
     sheet, rng = some(archive, folder, 12), random.Random(0)
     broken, unbroken = outputs = folder / "broken", folder / "unbroken"
-    options = "features", sheet, "--model", ENCODER, *SCALE, "--output"
+    options = "features", sheet, "--model", ENCODER, *COARSE, "--output"
     for output in outputs:
         shutil.rmtree(output, ignore_errors=True)
     command(*options, unbroken)
@@ -188,7 +189,7 @@ def survival(archive: Path, folder: Path) -> bool:
     from torchsurv.metrics.cindex import ConcordanceIndex
 
     sheet, features = cohort(archive, folder / "shares", with_a_hazard), folder / "shares-features"
-    command("features", sheet, "--output", features, *SCALE)
+    command("features", sheet, "--output", features, *COARSE)
     options = "--features", features, "--task", "survival", "--overwrite"
     command("train", sheet, "--output", folder / "survival", *options)
     rows = read_sheet(sheet, split="test")

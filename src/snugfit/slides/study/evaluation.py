@@ -14,7 +14,7 @@ from snugfit.files import write_text
 from snugfit.slides import report
 from snugfit.slides.masks import preview
 from snugfit.slides.study.cohorts.checking import refuse
-from snugfit.slides.study.cohorts.cohort import Cohort, disagreements, in_order, open_cohort
+from snugfit.slides.study.cohorts.cohort import Cohort, in_order, mixed_patients, open_cohort
 from snugfit.slides.study.cohorts.leaks import leaks, unchecked
 from snugfit.slides.study.results import reporting, scoring
 from snugfit.slides.study.results.predictions import predicting
@@ -90,6 +90,7 @@ def evaluate(
     write_text(request.output / "results.json", json.dumps(figures, indent=1))
     write_tables(request.output, run.task, {split: tables}, with_splits=False)
     say("\n".join(scoring.describe(results)))
+    remarks = [SAME_IDS] * request.different_patients + reporting.imbalance(run.task, truth)
     page = report.Report(
         title=f"Evaluation of {run.folder.absolute().name} on {request.sheet.name}",
         cohort=reporting.members(run.task, cohort, truth, [split] * len(rows), by),
@@ -97,7 +98,7 @@ def evaluate(
         errors=errors,
         masks=_masks(cohort),
         settings=reporting.methods(run),
-        notes=[*notes, *cautions, *[SAME_IDS] * request.different_patients],
+        notes=[*notes, *cautions, *remarks],
     )
     report.write_report(request.output / "report.html", page)
     say(f"\nreport: {request.output / 'report.html'}")
@@ -170,11 +171,7 @@ def _cautions(trials: Sequence[_Trial]) -> list[str]:
     found = [
         told for it in trials for told in unchecked(it.run.seen, cohort.rows, str(it.run.folder))
     ]
-    patients = cohort.bags(range(len(cohort.rows)), True)
-    if mixed := list(disagreements(cohort.rows, truth, patients, task.columns)):
-        more = f", as have {len(mixed) - 1} more" * (len(mixed) > 1)
-        found.append(f"{mixed[0]}{more}. Those count only in the figures for slides.")
-    return list(dict.fromkeys(found))
+    return [*dict.fromkeys(found), *mixed_patients(cohort, truth, task.columns)]
 
 
 def _predicted(

@@ -19,6 +19,9 @@ from snugfit.slides.study.models.patches import PatchFeatures
 from snugfit.slides.study.settings import Reading
 from snugfit.slides.study.sheets.rows import Row, folded, patient_of
 from snugfit.slides.study.tasks.target import Array
+from snugfit.units import MiB
+
+_FEW_FEATURES = 64 * MiB
 
 Bag = list[int]  # the rows that pool into one prediction
 
@@ -39,7 +42,7 @@ class Cohort:
 
     def source(self, at: int) -> Slide | PatchFeatures:
         if file := self.features[at]:
-            return file.read()
+            return file.kept if self._has_few_features else file.read()
         slide = self.slides[at]
         assert slide
         return slide.closed()
@@ -47,6 +50,11 @@ class Cohort:
     @cached_property
     def records(self) -> list[Record]:
         return list(map(record_of, self.rows, self.slides, self.digests))
+
+    @cached_property
+    def _has_few_features(self) -> bool:
+        """Whether they stay in memory. To open a small file takes as long as a step on it."""
+        return sum(4 * it.patches * it.kind.width for it in self.features if it) <= _FEW_FEATURES
 
     def bags(self, members: Iterable[int], by_patient: bool) -> list[Bag]:
         found: dict[object, Bag] = defaultdict(list)
@@ -94,14 +102,8 @@ def open_cohort(
             sheet, rows, slides, [None] * len(rows), digests, mpp, channels, None, problems
         )
     files, kind, problems = check_features(features, rows, checked, kind)
-    digests = [
-        list(
-            dict.fromkeys(
-                [*own, *(file.slide_digests if file else ()), *([file.digest] if file else ())]
-            )
-        )
-        for own, file in zip(digests, files, strict=True)
-    ]
+    for own, file in zip(digests, files, strict=True):
+        own += [it for it in (*file.slide_digests, file.digest) if it not in own] if file else []
     problems += duplicates(rows, digests)
     return Cohort(sheet, rows, slides, files, digests, kind and kind.mpp, channels, kind, problems)
 
@@ -124,3 +126,12 @@ def disagreements(
             numbers = ", ".join(str(number) for number in sorted(rows[n].number for n in bag))
             patient = rows[bag[0]].patient
             yield f"patient {patient!r} has more than one {columns[at]}, in rows {numbers}"
+
+
+def mixed_patients(cohort: Cohort, truth: Array, columns: Sequence[str]) -> list[str]:
+    """Returns a remark on the patients whose slides have different labels, if there are any."""
+    patients = cohort.bags(range(len(cohort.rows)), True)
+    if not (mixed := list(disagreements(cohort.rows, truth, patients, columns))):
+        return []
+    more = f", as have {len(mixed) - 1} more" * (len(mixed) > 1)
+    return [f"{mixed[0]}{more}. Those count only in the figures for slides."]

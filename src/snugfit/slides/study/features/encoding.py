@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from math import prod
 
 import torch
 from torch import Tensor
@@ -12,8 +13,7 @@ from snugfit.slides.slide import Slide
 from snugfit.slides.study.mapping import in_threads
 from snugfit.slides.study.models.patches import Patches, PatchFeatures
 
-_BATCH = {"cpu": 8}  # patches: more leave a CPU's caches
-_USUAL_BATCH = 64
+_PIXELS_ON_A_CPU, _PIXELS = 8 * 224**2, 64 * 224**2  # of a batch; more leave a CPU's caches
 _AHEAD = 4  # batches
 
 
@@ -24,7 +24,8 @@ def encode(
 
     A batch has patches of one slide only, so its features do not depend on where a run was resumed.
     """
-    count = _BATCH.get(next(runner.model.parameters()).device.type, _USUAL_BATCH)
+    is_on_a_cpu = next(runner.model.parameters()).device.type == "cpu"
+    count = max(1, (_PIXELS_ON_A_CPU if is_on_a_cpu else _PIXELS) // prod(size))
 
     def batches() -> Generator[tuple[Slide, Patches, int]]:
         for slide in slides:

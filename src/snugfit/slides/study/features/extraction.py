@@ -157,5 +157,5 @@ def _view(slide: Slide) -> str:
 
 
 def _describe(kind: FeatureKind) -> str:
-    scale = f"{kind.mpp:.3g} microns per pixel" if kind.mpp else "level 0"
-    return f"{kind.encoder}: {kind.width} numbers for each patch of {kind.patch} pixels, at {scale}"
+    patches = f"{kind.width} numbers for each patch of {kind.patch} pixels"
+    return f"{kind.encoder}: {patches}, at {kind.scale}"

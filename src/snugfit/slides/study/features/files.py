@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,34 +40,30 @@ class FeatureKind(NamedTuple):
 
     def difference(self, other: "FeatureKind") -> str | None:
         """Returns how these differ from the `other` features, if that is known."""
-        if self.digest != other.digest or (not self.digest and self.encoder != other.encoder):
-            mine, theirs = (
-                repr(it.encoder) if it.encoder else "an unnamed one" for it in (self, other)
-            )
-            how = (
-                "with other weights or another normalisation" if mine == theirs else f"not {theirs}"
-            )
-            if self.patch == other.patch or mine != theirs:
-                return f"from another encoder: {mine}, {how}"
+        has_same_weights = self.digest and self.digest == other.digest
+        if self.encoder != other.encoder and not has_same_weights:
+            return f"from another encoder: {self._name}, not {other._name}"
         if self.width != other.width:
             return f"from another encoder: {self.width} numbers for each patch, not {other.width}"
         if self.patch and other.patch and self.patch != other.patch:
             return f"at another scale: patches of {self.patch} pixels, not {other.patch}"
-        if (self.digest or (self.mpp and other.mpp)) and not is_same_scale(
-            self.mpp or 0, other.mpp or 0
-        ):
-            mine, theirs = (
-                f"{it.mpp:g} microns per pixel" if it.mpp else "level 0" for it in (self, other)
-            )
-            return f"at another scale: {mine}, not {theirs}"
-        sides = self.microns, other.microns
-        if (
-            sides[0]
-            and sides[1]
-            and max(sides[0] / sides[1], sides[1] / sides[0]) > _SAME_MAGNIFICATION
-        ):
-            return f"at another scale: patches of {sides[0]:.0f} microns, not {sides[1]:.0f}"
+        if self.digest != other.digest:
+            return f"from another encoder: {self._name}, with other weights or normalisation"
+        is_stated = self.digest or (self.mpp and other.mpp)
+        if is_stated and not is_same_scale(self.mpp or 0, other.mpp or 0):
+            return f"at another scale: {self.scale}, not {other.scale}"
+        mine, theirs = self.microns, other.microns
+        if mine and theirs and max(mine / theirs, theirs / mine) > _SAME_MAGNIFICATION:
+            return f"at another scale: patches of {mine:.0f} microns, not {theirs:.0f}"
         return None
+
+    @property
+    def scale(self) -> str:
+        return f"{self.mpp:.3g} microns per pixel" if self.mpp else "no stated scale"
+
+    @property
+    def _name(self) -> str:
+        return repr(self.encoder) if self.encoder else "an unnamed one"
 
 
 @dataclass(frozen=True)
@@ -78,6 +75,10 @@ class FeatureFile:
     slide_mpp: float | None  # of level 0, as it was taken to be
     digest: str  # of the features themselves
     slide_digests: list[str]
+
+    @cached_property
+    def kept(self) -> PatchFeatures:
+        return self.read()
 
     def read(self) -> PatchFeatures:
         with _opened(self.path) as file:

@@ -23,6 +23,7 @@ from snugfit.slides.study.tasks.target import Array
 from snugfit.slides.study.tasks.task import Task
 
 _ERRORS, _PICTURE = 6, 768
+_UNEVEN = 2 / 3  # of an even share
 
 
 def members(
@@ -89,6 +90,18 @@ def masks(cohort: Cohort, paths: Sequence[Path | None]) -> list[report.Picture]:
     return found
 
 
+def imbalance(task: Task, truth: Array) -> list[str]:
+    """Returns a remark on calibration, if the classes of a label are far from equally common."""
+    for target, own in task.truths(truth):
+        counts = [(own == at).sum() for at in range(target.scores)]
+        if isinstance(target, Classes) and min(counts) < _UNEVEN * np.mean(counts):
+            return [
+                "Training weighs all classes alike, and here they are not equally common. So the "
+                "probabilities of the rarer ones are too high, which calibration shows."
+            ]
+    return []
+
+
 def methods(run: StudyRun) -> dict[str, Any]:
     """Returns the settings that a methods section needs."""
     settings, about = run.settings, run.architecture
@@ -114,6 +127,7 @@ def methods(run: StudyRun) -> dict[str, Any]:
         "Mask": (about or not run.features) and settings.mask,
         "Pooling": {"avg": "average", "max": "maximum"}.get(settings.pool, "gated attention"),
         "Augmentation": ", ".join(settings.augment) or "none",
+        "Loss": run.task.targets[0].LOSS,
         "Optimiser": f"Adam, with a warm-up to {settings.lr:g} and a cosine decay",
         "Bags in a step": settings.accumulate,
         "Epochs": settings.epochs,

@@ -45,7 +45,8 @@ def results_of(
             }
             compared: dict[str, Any] = {}
             if rival:
-                theirs = rival.thresholds.get(target.name, {}).get(unit)
+                name = rival.tables[unit].task.targets[at].name
+                theirs = rival.thresholds.get(name, {}).get(unit)
                 found = metrics.compare(record, rival.tables[unit].record(at), fixed, theirs)
                 compared = {"comparison": found, "other": rival.name}
             scores = metrics.score(record, fixed)
@@ -61,11 +62,14 @@ def describe(results: Sequence[report.Result]) -> Iterator[str]:
         yield metrics.describe(scores)
         for column, parts in result.by.items():
             for value, scores in parts.items():
-                key, estimate = next(iter(scores.figures.items()))
+                main, *_ = figures = scores.figures
+                keys = [key for key in figures if key in (main, "sensitivity", "specificity")]
+                told = ", ".join(f"{metrics.NAMES[key]} {figures[key]}" for key in keys)
                 part = f"{column} {value!r}, {scores.rows} {result.unit}"
-                yield f"  {part}: {metrics.NAMES[key]} {estimate}"
+                yield f"  {part}: {told}"
         if result.comparison:
-            yield f"against {result.other}, paired:\n{metrics.describe_comparison(result.comparison)}"
+            yield f"against {result.other}, paired:"
+            yield metrics.describe_comparison(result.comparison)
     yield from dict.fromkeys(result.caveat for result in results if result.caveat)
 
 

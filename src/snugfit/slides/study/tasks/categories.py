@@ -82,6 +82,10 @@ class Categories(Target):
 class Classes(Categories):
     positive: int = 1  # of two classes, the one that sensitivity is of
     KIND: ClassVar = "classification"
+    LOSS: ClassVar = (
+        "cross-entropy that weighs all classes alike, so probabilities are for classes that are "
+        "equally common"
+    )
     HEADLINE: ClassVar = "auc"
 
     @classmethod
@@ -129,6 +133,7 @@ class Grades(Categories):
     """Cumulative logits that share one score (CORAL; Cao et al., 2020)."""
 
     KIND: ClassVar = "ordinal"
+    LOSS: ClassVar = "cumulative logits that share one score (CORAL)"
     HEADLINE: ClassVar = "kappa"
 
     @classmethod

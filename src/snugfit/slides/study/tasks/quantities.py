@@ -30,6 +30,7 @@ class Measurement(Target):
     centre: float = 0.0  # the model predicts it in standard deviations
     spread: float = 1.0
     KIND: ClassVar = "regression"
+    LOSS: ClassVar = "squared error"
     HEADLINE: ClassVar = "r2"
 
     @classmethod
@@ -73,6 +74,7 @@ class Survival(Target):
     edges: tuple[float, ...] = ()
     unit: float = 1.0  # of time: the mean follow-up for each event, so that hazards are near 1
     KIND: ClassVar = "survival"
+    LOSS: ClassVar = "proportional hazards, with a baseline that is piecewise constant"
     HEADLINE: ClassVar = "c_index"
     PRIOR: ClassVar = 1.0
 

@@ -26,6 +26,7 @@ class Target(ABC):
 
     columns: tuple[str, ...]
     KIND: ClassVar[str]
+    LOSS: ClassVar[str]  # in words, for a methods section
     HEADLINE: ClassVar[str]  # the figure that chooses the best epoch
     PRIOR: ClassVar = 10.0  # the variance of a score, before any slide has been seen
 

@@ -4,7 +4,7 @@ from math import ceil, prod
 
 from snugfit.runner import Runner
 from snugfit.slides.slide import Slide
-from snugfit.slides.study.cohorts.cohort import Bag, Cohort
+from snugfit.slides.study.cohorts.cohort import Bag, Cohort, mixed_patients
 from snugfit.slides.study.models.classifier import Classifier
 from snugfit.slides.study.settings import RunSettings
 from snugfit.slides.study.training.study import Study
@@ -18,6 +18,7 @@ def describe_cohort(study: Study) -> str:
     sets = f"{train} to train, {valid} to validate, {len(study.tested)} to test"
     folds = f", in the first of {len(study.splits)} folds" * (len(study.splits) > 1)
     lines = [f"slides: {sets}{folds}", *study.task.describe(study.truth), *study.notes]
+    lines += mixed_patients(cohort, study.truth, study.task.columns)
     if study.sites:
         names = (sorted({study.sites[at] for at in split.valid}) for split in study.splits)
         lines.append(f"sites that validate: {' | '.join(map(', '.join, names))}")
@@ -25,12 +26,12 @@ def describe_cohort(study: Study) -> str:
 
 
 def describe_input(cohort: Cohort) -> str:
-    scale = f"{cohort.mpp:.3g} microns per pixel" if cohort.mpp else ""
     if kind := cohort.kind:
         patches = sum(file.patches for file in cohort.features if file)
-        made = f"from {kind.encoder or 'an unnamed encoder'}, at {scale or 'no stated scale'}"
+        made = f"from {kind.encoder or 'an unnamed encoder'}, at {kind.scale}"
         return f"features: {patches:,} patches of {kind.width} numbers, {made}"
     slides = list(filter(None, cohort.slides))
+    scale = f"{cohort.mpp:.3g} microns per pixel" if cohort.mpp else ""
     if unscaled := sum(slide.mpp is None for slide in slides):
         scale += f"{'; ' * bool(scale)}{unscaled} slides state none, and are read at level 0"
     headers = (slide.header for slide in slides)

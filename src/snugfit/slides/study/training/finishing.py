@@ -42,12 +42,12 @@ def finish(
     replace(run, thresholds=thresholds).save()
     write_tables(run.folder, run.task, tables, with_splits=True)
     by = {run.settings.site_column or "": study.sites} if study.sites else {}
-    results = {
-        name: list(
-            scoring.results_of(name, it, thresholds, by=by, caveat=_FLATTERS * (name == "valid"))
-        )
-        for name, it in tables.items()
-    }
+    results = {}
+    for name, own in tables.items():
+        parts, caveat = by, _FLATTERS if name == "valid" else ""
+        if name == "valid" and len(study.splits) > 1:
+            parts = by | {"fold": [str(folds.get(at, 0) + 1) for at in range(len(cohort.rows))]}
+        results[name] = list(scoring.results_of(name, own, thresholds, by=parts, caveat=caveat))
     figures = {name: scoring.as_json(found, thresholds) for name, found in results.items()}
     write_text(run.folder / "results.json", json.dumps(figures, indent=1))
     for found in results.values():
@@ -62,7 +62,7 @@ def finish(
         errors=errors,
         masks=reporting.masks(cohort, previews(run, study)),
         settings=reporting.methods(run),
-        notes=describe_cohort(study).splitlines(),
+        notes=describe_cohort(study).splitlines() + reporting.imbalance(run.task, study.truth),
     )
     report.write_report(run.folder / "report.html", page)
     say(f"\nreport: {run.folder / 'report.html'}")
