@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import product_layers
 import simple_layers as some
 from simple_layers import either_end, maker, pick, some_scale, some_shape
 from tflite_files import constant, random_array, state, tensor
@@ -136,6 +137,11 @@ def quantifier(op, rng, dtype):
     axes = rng.choice(len(x.shape), rng.integers(1, 3), replace=False).tolist()
     y = tensor(np.delete(x.shape, axes), dtype)
     return Layer(op, (x, constant(axes)), (y,), {"keep_dims": False})
+
+
+def reduction(op, rng, dtype):
+    x = tensor(some_shape(rng, 2), dtype, name="few" * (dtype == S32))
+    return product_layers.reduction(rng, op, x, [int(rng.integers(len(x.shape)))])
 
 
 def l2_pool(rng, dtype):
@@ -384,6 +390,8 @@ LITERT = [
     *_of(select, "SELECT", F32, S8),
     *_of(select, "SELECT_V2", S64, BOOL),
     *_of(quantifier, "REDUCE_ANY", BOOL),
+    *_of(reduction, "REDUCE_PROD", F32),
+    *_of(reduction, "SUM", S32),
     *_each([add_n, cumsum], S32),
     *_each([top], *REALS),
     *_each([partial(gather, index_type=S64), tile], F32, S16),

@@ -28,7 +28,8 @@ from snugfit.embedded.kernels import LOWERINGS
 from snugfit.embedded.network import Layer
 from snugfit.embedded.tflite import parse
 
-WAYS = "in place", "strips"  # between them: whole tensors, shared memory, rings and columns
+# Between them: whole tensors, shared memory, rings and columns.
+WAYS = pytest.param("in place", marks=pytest.mark.slow), "strips"
 IMAGE = 1, 6, 8, 4
 
 
@@ -57,11 +58,12 @@ def case(layers, rng, oracle=reference, runs=3):
     return model, {"inputs": inputs, "expected": oracle(write(model), inputs)}
 
 
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_random_layers_match(family, tmp_path):
+def test_random_layers_match(family, way, tmp_path):
     (kinds, oracle), rng = FAMILIES[family], np.random.default_rng(0)
     model, runs = case(layers_of(kinds, rng), rng, oracle)
-    assert_matches(model, tmp_path, ways=WAYS, **runs)
+    assert_matches(model, tmp_path, ways=[way], **runs)
 
 
 @pytest.mark.slow
