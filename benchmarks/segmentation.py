@@ -27,7 +27,7 @@ from snugfit.slides.segmentation.prediction import segmented
 from snugfit.slides.segmentation.run import open_run
 
 SLIDES = {"train": 64, "valid": 12, "test": 60}  # three in four have a block of tumour
-EPOCHS, BUDGET = 4, "192MiB"
+EPOCHS, BUDGET = 3, "256MiB"
 SEAMS, SEAMS_BUDGET = 2304, "128MiB"
 LARGE, LARGE_BUDGET, RAM = 20_000, "1GiB", 2  # GiB, for the whole process
 TILE = 4  # patches on a side

@@ -125,6 +125,7 @@ def test_what_is_not_annotated_can_be_left_out(slide, tmp_path):
     [
         ("a.png", Image.fromarray(WANT[:600]).save, "not the shape of its slide"),
         ("a.png", Image.fromarray(texture(110, 106)).save, "more than 64 classes"),
+        ("a.png", Image.fromarray(np.dstack([0 * WANT, WANT])).save, "marks are black"),
         ("a.jpg", Image.fromarray(WANT).save, "JPEG"),
         ("a.tif", lambda path: tifffile.imwrite(path, np.stack([WANT] * 2)), "several planes"),
         ("a.json", lambda path: write_qupath(path, ("a", box(0, 0, 4000, 4000))), "another slide"),

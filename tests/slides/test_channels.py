@@ -8,6 +8,7 @@ import pytest
 import tifffile
 import torch.nn.functional as F
 import zarr
+from kernel_counters import in_a_new_process, linux_only
 from PIL import Image
 from slide_files import assert_seamless, texture, write_channels, write_zarr
 from torch import from_numpy
@@ -210,6 +211,25 @@ def test_tissue_is_where_any_marker_glows(dtype, tmp_path):
     assert preview(slide.header, slide.mask).size == (900, 700)
     with pytest.raises(InputError, match="no tissue"):
         slides.open(write_channels(tmp_path / "b.ome.tif", section(dtype, False), mpp=1)).masked()
+
+
+@linux_only
+@pytest.mark.slow
+def test_forty_channels_in_large_tiles_take_no_more_than_they_declare(tmp_path):
+    tiles = (np.full((1024, 1024), number, "u2") for number in range(40 * 8))
+    options = {"tile": (1024, 1024), "compression": "zstd", "metadata": {"axes": "CYX"}}
+    tifffile.imwrite(tmp_path / "a.ome.tif", tiles, shape=(40, 1024, 8192), dtype="u2", **options)
+    in_a_new_process(f"""
+        import re, pathlib, snugfit.slides.cells
+        snugfit.slides.cells.THREADS = 8
+        def peak():
+            status = pathlib.Path("/proc/self/status").read_text()
+            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])
+        slide = snugfit.slides.open({str(tmp_path / "a.ome.tif")!r})
+        before = peak()
+        slide.read((slice(1), slice(40), slice(4), slice(8192)))
+        assert peak() - before < slide.resident_bytes < 2**29, peak() - before
+    """)
 
 
 def test_a_mask_may_be_a_zarr(tmp_path):

@@ -37,7 +37,7 @@ def segment(*words):
 
 
 def train(sheet, output, *options):
-    model = "--model", "test_resnet", "--weights", "none", "--budget", "1GiB", "--lr", 5e-3
+    model = "--model", "test_resnet", "--weights", "none", "--budget", "1GiB"
     return segment("train", sheet, "--output", output, *model, *options)
 
 
@@ -185,6 +185,13 @@ def test_fluorescence_trains_and_a_broken_run_ends_as_an_unbroken_one(
     (mine := tmp_path / "broken/masks/mine.png").write_text("mine")
     assert train(sheet, tmp_path / "broken", "--overwrite", *options[2:], "--epochs", 1) == 0
     assert mine.exists()
+
+
+@pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet"])
+def test_other_encoders_use_every_weight_that_they_keep(name):
+    model = Segmenter(timm.create_model(name, num_classes=0), [0.5] * 3, [0.2] * 3, 2, 16)
+    model(torch.rand(1, 3, 64, 96), torch.ones(1, 64, 96, dtype=torch.uint8)).backward()
+    assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
 
 
 def test_tiles_give_the_labels_and_the_gradients_of_plain_pytorch(tmp_path):

@@ -59,7 +59,7 @@ def _add_training(parser: Any) -> None:
     add, meaning = training.add_argument, "the most pixels on a side, or whole (default: 2048)"
     add("--region", type=_region, metavar="N", help=f"of what a step sees: {meaning}")
     add("--epochs", type=whole(1), metavar="N", help="default: 10")
-    add("--lr", type=positive, metavar="X", help="the decoder's highest rate (default: 1e-3)")
+    add("--lr", type=positive, metavar="X", help="the decoder's highest rate (default: 3e-3)")
     add("--accumulate", type=whole(1), metavar="N", help="regions in a step (default: one a rank)")
     add("--patience", type=whole(1), metavar="N", help="stop after N epochs that are not the best")
     add("--freeze", action="append", metavar="PATTERN", help="of the encoder, such as layer1")

@@ -97,7 +97,7 @@ def _check_free(slides: Sequence[Path], options: Namespace) -> None:
     """Raises if a result would replace an input, another result, or a file that may be edited."""
     if options.output.is_file():
         raise InputError(f"{options.output} is a file; --output names a folder")
-    check_outputs({"--output": options.output / "labels"}, ())
+    check_outputs({"--output": _output(slides[0], options, ".geojson")}, ())
     inputs = {os.path.realpath(path) for path in (*slides, options.mask or options.run)}
     problems, owners = [], dict[str, int]()
     for at, slide in enumerate(slides):

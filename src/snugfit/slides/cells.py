@@ -17,6 +17,7 @@ from snugfit.units import MiB
 
 THREADS = min(8, os.cpu_count() or 1)
 _LEAST_CACHE, _MOST_CACHE = 4 * MiB, 64 * MiB
+_MOST_AT_ONCE = 32 * MiB  # of the cells that threads are making
 _ROWS_KEPT = 3  # the next strip starts in the cells that this one ended in
 
 
@@ -28,6 +29,16 @@ def cache_bytes(level: Level, pixel: np.dtype[Any]) -> int:
     return min(wanted, width * height * pixel.itemsize)
 
 
+def cell_bytes(level: Level, pixel: np.dtype[Any]) -> int:
+    (width, height), (across, down) = level
+    return min(across, width) * min(down, height) * pixel.itemsize
+
+
+def threads_for(level: Level, pixel: np.dtype[Any]) -> int:
+    """Returns how many threads may decode a level. One tile of 40 channels can take 80 MiB."""
+    return max(1, min(THREADS, _MOST_AT_ONCE // cell_bytes(level, pixel)))
+
+
 @cache
 def _decoders(process: int) -> ThreadPoolExecutor:
     """Returns the decoding threads of one process, since threads do not survive a fork."""
@@ -36,10 +47,14 @@ def _decoders(process: int) -> ThreadPoolExecutor:
 
 class Cells:
     def __init__(
-        self, level: Level, make: Callable[[Rect], Pixels], pixel: np.dtype[Any] = RGB
+        self,
+        level: Level,
+        make: Callable[[Rect], Pixels],
+        pixel: np.dtype[Any] = RGB,
+        threads: int = THREADS,
     ) -> None:
         self.level, self.pixel, self._make = level, pixel, make
-        self._capacity = cache_bytes(level, pixel)
+        self._capacity, self.threads = cache_bytes(level, pixel), threads
         self._cache: OrderedDict[Rect, Future[Pixels]] = OrderedDict()
         self._held, self._lock = 0, threading.Lock()
 
@@ -52,10 +67,13 @@ class Cells:
     def read_into(self, target: NDArray[Any], rect: Rect, put: Callable[..., object]) -> None:
         """Calls `put(a part of the target, its pixels)`, on several threads."""
 
-        def fill(cell: Rect) -> None:
-            put(*self._common(target, rect, cell))
+        def fill(share: list[Rect]) -> None:
+            for cell in share:
+                put(*self._common(target, rect, cell))
 
-        futures = [_decoders(os.getpid()).submit(fill, cell) for cell in self._under(rect)]
+        cells = self._under(rect)
+        count = len(cells) if self.threads == THREADS else self.threads
+        futures = [_decoders(os.getpid()).submit(fill, cells[at::count]) for at in range(count)]
         wait(futures)  # after an error too, none may go on writing
         for future in futures:
             future.result()

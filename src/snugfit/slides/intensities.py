@@ -1,9 +1,10 @@
-"""The brightness of each channel in a cohort, by which a model standardises fluorescence."""
+"""Samples of a cohort's pixels, by which a model standardises its inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from snugfit.slides.slide import Slide
 
@@ -12,20 +13,22 @@ Item = TypeVar("Item")
 _SIDE, _WINDOWS, _MOST_SLIDES = 128, 16, 64
 
 
+def windows(slides: Sequence[Slide], side: int, most_slides: int, each: int) -> Iterator[Tensor]:
+    """Yields squares that are spread over the masks of some slides. An edge may cut them short."""
+    for slide in _spread(slides, most_slides):
+        slide = slide.closed()
+        covered = slide.coverage(*(-(-length // side) for length in slide.view.size))
+        for corner in _spread((np.argwhere(covered >= covered.max() / 2) * side).tolist(), each):
+            yield slide.read((slice(1), slice(None), *(slice(at, at + side) for at in corner)))
+
+
 def channel_statistics(slides: Sequence[Slide]) -> tuple[list[float], list[float]]:
     """Returns each channel's mean and standard deviation, in windows spread over the masks."""
     means, squares = [], []
-    for slide in _spread(slides, _MOST_SLIDES):
-        slide = slide.closed()
-        columns, rows = (-(-side // _SIDE) for side in slide.view.size)
-        covered = slide.coverage(columns, rows)
-        for corner in _spread(
-            (np.argwhere(covered >= covered.max() / 2) * _SIDE).tolist(), _WINDOWS
-        ):
-            box = slice(1), slice(None), *(slice(start, start + _SIDE) for start in corner)
-            values = slide.read(box)[0].flatten(1).double().numpy()
-            means.append(values.mean(1))
-            squares.append(np.square(values).mean(1))
+    for window in windows(slides, _SIDE, _MOST_SLIDES, _WINDOWS):
+        values = window[0].flatten(1).double().numpy()
+        means.append(values.mean(1))
+        squares.append(np.square(values).mean(1))
     mean = np.mean(means, 0)
     deviation = np.sqrt((np.mean(squares, 0) - mean**2).clip(0))
     # A channel that is constant in these slides must not be magnified in others.
@@ -33,6 +36,4 @@ def channel_statistics(slides: Sequence[Slide]) -> tuple[list[float], list[float
 
 
 def _spread(items: Sequence[Item], count: int) -> list[Item]:
-    return [
-        items[at] for at in np.unique(np.linspace(0, len(items) - 1, count).round().astype(int))
-    ]
+    return [items[at] for at in sorted({int((n + 0.5) * len(items) / count) for n in range(count)})]

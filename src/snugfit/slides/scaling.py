@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from snugfit.slides.cells import Cells
+from snugfit.slides.cells import Cells, threads_for
 from snugfit.slides.formats import open_pyramid, reading
 from snugfit.slides.formats.pyramid import CELL, Header, Level, Pixels, Pyramid, Rect, Size, shrunk
 from snugfit.slides.planes import filtered
@@ -39,12 +39,13 @@ def stages(header: Header, size: Size) -> list[Level]:
 def scaled(header: Header, size: Size) -> Cells:
     level, *rest = stages(header, size)
     decode = partial(_decoded, open_pyramid(header.path), header, _level_for(header, size))
-    cells, factor = Cells(level, decode, header.pixel), _factor(level.size, size)
+    staged = partial(Cells, pixel=header.pixel, threads=threads_for(level, header.pixel))
+    cells, factor = staged(level, decode), _factor(level.size, size)
     if factor > 1:
-        cells = Cells(rest[0], partial(_reduced, cells, factor), header.pixel)
+        cells = staged(rest[0], partial(_reduced, cells, factor))
     if rest:
         across, down = (have / factor / want for have, want in zip(level.size, size, strict=True))
-        cells = Cells(rest[-1], partial(_resized, cells, across, down), header.pixel)
+        cells = staged(rest[-1], partial(_resized, cells, across, down))
     return cells
 
 

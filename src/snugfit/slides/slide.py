@@ -18,7 +18,7 @@ from torch import Tensor
 
 from snugfit.errors import InputError
 from snugfit.slides import augmentation
-from snugfit.slides.cells import THREADS, Cells, cache_bytes
+from snugfit.slides.cells import Cells, cache_bytes, cell_bytes, threads_for
 from snugfit.slides.formats import read_header, reading
 from snugfit.slides.formats.pyramid import (
     CELL,
@@ -36,6 +36,7 @@ from snugfit.units import MiB
 
 _SMALL = 8 * MiB  # a slide that takes no more is decoded while the one before it is in use
 _COPIES_OF_A_CELL = 8  # that a thread holds while it makes one
+_COPIES_OF_CHANNELS = 4  # of a file's own cell, whose values are not converted
 _LEAST_CROP = 64  # pixels
 _SAME_SCALE = 0.02  # the share by which two scales may differ
 
@@ -216,9 +217,11 @@ class Slide:
     def _own_bytes(self) -> int:
         levels = [*stages(self.header, self.extent), *filter(None, [self._painted])]
         pixel = self.header.pixel
-        cell = max(min(w, a) * min(h, d) * pixel.itemsize for (w, h), (a, d) in levels)
+        copies = [_COPIES_OF_CHANNELS if self.channels else _COPIES_OF_A_CELL]
+        copies += [_COPIES_OF_A_CELL] * (len(levels) - 1)
+        held = max(n * cell_bytes(it, pixel) for n, it in zip(copies, levels, strict=True))
         whole = pixel.itemsize * math.prod(levels[0].size)
-        in_flight = min(THREADS * _COPIES_OF_A_CELL * cell, whole)
+        in_flight = min(threads_for(levels[0], pixel) * held, whole)
         mask = math.prod(self.mask.size) if self.mask else 0
         return self.header.held + sum(cache_bytes(it, pixel) for it in levels) + in_flight + mask
 
@@ -231,7 +234,10 @@ class Slide:
         tint = None if self.tint is None else augmentation.as_filter(self.tint)
         blank = (0,) * self.header.planes if self.channels else fill or self.header.background
         return Cells(
-            self._painted, partial(_paint, cells, self.view, mask, blank, tint), cells.pixel
+            self._painted,
+            partial(_paint, cells, self.view, mask, blank, tint),
+            cells.pixel,
+            cells.threads,
         )
 
     def _put_as_floats(self, target: NDArray[np.float32], pixels: Pixels) -> None:

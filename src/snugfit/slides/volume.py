@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 import weakref
-from functools import cached_property
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -38,6 +37,8 @@ def open_volume(
         spill_dir: where a compressed file is unpacked when it is first read. By default, that is
             the temporary folder.
     """
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype={dtype!r}: it must be one of torch's, such as torch.int64")
     path = Path(path).expanduser().absolute()
     with reading(path):
         try:
@@ -69,6 +70,7 @@ class Volume:
         layout = (*sizes[:3], self.shape[1]), stored.dtype, stored.offset
         self._spec = *layout, stored.slope, stored.inter
         self._length = stored.offset + prod(self.shape) * stored.dtype.itemsize
+        self._opened: dict[int, Any] = {}
         if not self._is_compressed:
             self._check_length(path.stat().st_size)
 
@@ -90,8 +92,13 @@ class Volume:
     def _is_compressed(self) -> bool:
         return self.path.suffix.lower() != ".nii"
 
-    @cached_property
+    @property
     def _voxels(self) -> Any:
+        if (process := os.getpid()) not in self._opened:  # a fork would share the file's position
+            self._opened[process] = self._open()
+        return self._opened[process]
+
+    def _open(self) -> Any:
         if not self._is_compressed:
             return ArrayProxy(str(self.path), self._spec, mmap=False)
         # A gzip stream can be read only from its start, which each box would have to do again.
@@ -108,7 +115,7 @@ class Volume:
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state without open files, for a DataLoader's workers."""
-        return {name: value for name, value in vars(self).items() if name != "_voxels"}
+        return vars(self) | {"_opened": {}}
 
     def __repr__(self) -> str:
         return f"<volume {self.path.name!r}, {' x '.join(map(str, self.shape[1:]))}>"

@@ -109,6 +109,9 @@ def _copy_picture(annotation: Annotation, path: Path, slide: Slide, rules: Class
                 values = values[own[ys] - y][:, columns[xs] - x]
                 band[ys, xs] = _indices(annotation, values, source.has_alpha)
             annotation.image.write(0, top, band)
+    is_blank = len(annotation.names) == 1
+    if is_blank and source.has_alpha and mask_pictures.read_marks(path, _MARKS)[0].any():
+        raise InputError("its marks are black, which stands for no class. Give them a colour.")
     if "0" in rules.renamed:
         annotation.names[0] = "0"
 

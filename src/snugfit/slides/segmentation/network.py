@@ -1,6 +1,6 @@
 """A convolutional encoder of timm's, under the decoder of a feature pyramid network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,13 +12,45 @@ from snugfit.slides.segmentation.label_image import IGNORED
 
 _WIDTH = 64
 _FINEST = 4  # the stride that classes are decided at; the scores are interpolated from there
+_WINDOWS = 7, 15  # positions of the coarsest map, that its features are averaged over
 _PROBE = 64
+
+
+class _Lateral(nn.Module):
+    """Standardises an encoder's map, and narrows it. The decoder then learns in far fewer steps."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.narrow = nn.Conv2d(width, _WIDTH, 1)
+        self.register_buffer("centre", torch.zeros(width, 1, 1))
+        self.register_buffer("spread", torch.ones(width, 1, 1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.narrow((features - self.centre) / self.spread)  # type: ignore[no-any-return]
+
+
+class _Context(nn.Module):
+    """Adds what surrounds each position: pyramid pooling, in windows that move with it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mix = nn.Conv2d(_WIDTH * (1 + len(_WINDOWS)), _WIDTH, 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        parts = [features]
+        for side in _WINDOWS:
+            down = F.avg_pool2d(features, (side, 1), 1, (side // 2, 0), count_include_pad=False)
+            parts.append(F.avg_pool2d(down, (1, side), 1, (0, side // 2), count_include_pad=False))
+        return F.relu(self.mix(torch.cat(parts, 1)))
 
 
 class Segmenter(nn.Module):
     """The sides of its input are multiples of `stride`, so that all of its maps line up.
 
-    No layer of the decoder looks at more than its neighbours, and BatchNorm is frozen. So a region
+    The decoder looks only at a window round each pixel, and BatchNorm is frozen. So a region
     trains as that part of a whole slide would, and the size of a slide changes nothing.
     """
 
@@ -33,8 +65,9 @@ class Segmenter(nn.Module):
         self.encoder, self.stride = encoder, stride
         self._stages, widths, self._strides = zip(*_stages(encoder, len(mean), stride), strict=True)
         encoder.prune_intermediate_layers(list(self._stages), prune_norm=True)
-        self.lateral = nn.ModuleList(nn.Conv2d(width, _WIDTH, 1) for width in widths)
+        self.lateral = nn.ModuleList(map(_Lateral, widths))
         self.merge = nn.ModuleList(nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1) for _ in widths)
+        self.context = _Context()
         self.head = nn.Conv2d(_WIDTH, classes, 1)
         nn.init.zeros_(self.head.weight)  # a random one would pass the encoder noise
         for name, values in ("mean", mean), ("std", std):
@@ -62,18 +95,25 @@ class Segmenter(nn.Module):
         counts = () if self.training else _overlaps(scores, labels)
         return torch.cat([part.double().view(1, -1) for part in (loss, *counts)], 1)
 
+    @torch.no_grad()
+    def standardise(self, samples: Iterable[Tensor]) -> None:
+        """Measures the encoder's features on small pieces of the training slides."""
+        each = [[it[0].flatten(1) for it in self._maps(pixels)] for pixels in samples]
+        for lateral, parts in zip(self.lateral, zip(*each, strict=True), strict=True):
+            variance, centre = torch.var_mean(torch.cat(parts, 1)[..., None, None], 1, correction=0)
+            # A feature that is dead in these slides must not be magnified in others.
+            spread = (variance + 0.01 * variance.mean() + 1e-12).sqrt()
+            lateral.load_state_dict({"centre": centre, "spread": spread}, strict=False)
+
+    def _maps(self, pixels: Tensor) -> list[Tensor]:
+        options = {"indices": list(self._stages), "stop_early": True, "intermediates_only": True}
+        return self.encoder.forward_intermediates((pixels - self.mean) / self.std, **options)  # type: ignore[no-any-return]
+
     def scores(self, pixels: Tensor) -> Tensor:
-        maps = self.encoder.forward_intermediates(
-            (pixels - self.mean) / self.std,
-            indices=list(self._stages),
-            stop_early=True,
-            intermediates_only=True,
-        )
-        above: Tensor | None = None
+        maps = self._maps(pixels)
+        above = self.context(self.merge[-1](self.lateral[-1](maps.pop())).relu())
         for at in reversed(range(len(maps))):
-            merged = self.lateral[at](maps.pop())
-            if above is not None:
-                merged = merged + F.interpolate(above, scale_factor=2.0)
+            merged = self.lateral[at](maps.pop()) + F.interpolate(above, scale_factor=2.0)
             above = self.merge[at](merged).relu()
         coarse = self.head(above).to(self.mean.dtype)
         return F.interpolate(coarse, scale_factor=float(self._strides[0]), mode="bilinear")  # type: ignore[no-any-return]

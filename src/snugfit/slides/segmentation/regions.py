@@ -28,7 +28,7 @@ from snugfit.slides.segmentation.label_image import (
 from snugfit.slides.slide import Slide
 from snugfit.slides.views import View, translation, warped
 
-_MARGIN = 8  # times the model's stride: about as far as a ResNet sees
+_MARGIN = 12  # times the model's stride: what is further away hardly counts
 _CANVAS = 32  # pixels, of which a side is a multiple
 _LABEL = np.dtype((np.uint8, (1,)))
 

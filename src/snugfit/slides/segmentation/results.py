@@ -143,7 +143,7 @@ def methods(run: SegmentationRun) -> dict[str, Any]:
         "Encoder": f"{settings.model}, up to a stride of {settings.stride}, with frozen BatchNorm",
         "Encoder's weights": "random" if is_random else settings.weights or "pretrained",
         "Frozen": ", ".join(settings.freeze),
-        "Decoder": "a feature pyramid network, down to a stride of 4",
+        "Decoder": "a feature pyramid network with local pyramid pooling, down to a stride of 4",
         "Trained on": "whole slides"
         if is_whole
         else f"regions of up to {settings.region} pixels a side",
@@ -153,7 +153,7 @@ def methods(run: SegmentationRun) -> dict[str, Any]:
         "Augmentation": ", ".join(settings.augment) or "none",
         "Loss": "cross-entropy, weighted by the inverse square root of each class's area",
         "Optimiser": f"Adam, with a warm-up to {settings.lr:g} and a cosine decay"
-        + "; a tenth of that for the encoder" * (not is_random),
+        + "; a thirtieth of that for the encoder" * (not is_random),
         "Regions in a step": settings.accumulate,
         "Epochs": settings.epochs,
         "Patience": settings.patience,

@@ -45,7 +45,7 @@ class Settings:
     patient_column: str | None = None
     region: int | str = 2048  # or "whole"
     epochs: int = 10
-    lr: float = 1e-3
+    lr: float = 3e-3
     accumulate: int = 1
     patience: int | None = None
     precision: str = "float32"

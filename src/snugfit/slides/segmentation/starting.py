@@ -15,12 +15,14 @@ from snugfit.distributed.group.world import World
 from snugfit.errors import InputError
 from snugfit.files import locked
 from snugfit.runner import Runner
+from snugfit.slides.intensities import windows
 from snugfit.slides.segmentation import previews, training
 from snugfit.slides.segmentation.cohort import annotation_path
 from snugfit.slides.segmentation.network import Segmenter
-from snugfit.slides.segmentation.regions import Regions
+from snugfit.slides.segmentation.regions import Regions, on_whole_strides
 from snugfit.slides.segmentation.run import SegmentationRun, Settings, is_run, open_run
 from snugfit.slides.segmentation.study import Study, examine
+from snugfit.slides.slide import Slide
 from snugfit.slides.study.cohorts.checking import threads_for
 from snugfit.slides.study.mapping import map_in_threads
 from snugfit.slides.study.models.encoders import Encoder, create_encoder, freeze
@@ -31,6 +33,8 @@ from snugfit.slides.study.sheets.sheet import located
 from snugfit.slides.study.training.limits import least, resumed_hardware
 from snugfit.slides.study.writing import one_of_many
 from snugfit.units import format_bytes
+
+_WINDOW, _WINDOWS = 192, 32  # their side and their number, that features are standardised by
 
 
 def train(
@@ -102,10 +106,13 @@ def _with_model(
     """Returns the run and its first model. With no `source`, a checkpoint has the weights."""
     torch.manual_seed(settings.seed)
     if source:
-        encoder, checked = _encoder(source, settings, study), study.cohort.checked
+        slides = list(map(study.cohort.slide, study.members("train")))
+        encoder, checked = _encoder(source, settings, slides), study.cohort.checked
         found = study.classes, checked.mpp, [*checked.channels], records
         run = SegmentationRun(folder, settings, encoder.architecture, *found)
         model = run.new_model(encoder.module)
+        canvases = list(map(on_whole_strides, slides))
+        model.standardise(windows(canvases, _WINDOW, _WINDOWS, -(-_WINDOWS // len(slides))))
     else:
         assert earlier
         run, model = earlier, earlier.new_model()
@@ -113,8 +120,7 @@ def _with_model(
     return run, model
 
 
-def _encoder(source: ModelSource, settings: Settings, study: Study) -> Encoder:
-    slides = list(map(study.cohort.slide, study.members("train")))
+def _encoder(source: ModelSource, settings: Settings, slides: list[Slide]) -> Encoder:
     encoder = create_encoder(source, settings.weights, None, slides)
     if encoder.architecture.patch or not hasattr(encoder.module, "prune_intermediate_layers"):
         raise InputError(

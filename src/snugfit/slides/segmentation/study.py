@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.slides.segmentation.classes import ClassRules
+from snugfit.slides.segmentation.classes import MOST_CLASSES, ClassRules
 from snugfit.slides.segmentation.cohort import COLUMN, AnnotatedCohort, doubts, open_cohort
 from snugfit.slides.segmentation.regions import Region, regions_of
 from snugfit.slides.segmentation.run import Settings
@@ -78,7 +78,7 @@ def examine(sheet: Path, settings: Settings) -> Study:
     splits = [named.get(at, "test") for at in range(len(rows))]
 
     def regions(at: int) -> list[Region]:
-        if splits[at] == "test" or not cohort.annotations[at]:
+        if splits[at] == "test" or not cohort.annotations[at] or len(classes) > MOST_CLASSES:
             return []
         longest = None if isinstance(settings.region, str) else settings.region
         return list(regions_of(cohort.slide(at), cohort.truth(at, classes), longest))
@@ -86,7 +86,7 @@ def examine(sheet: Path, settings: Settings) -> Study:
     study = Study(
         cohort, classes, splits, map_in_threads("regions", regions, range(len(rows))), notes
     )
-    if all(cohort.annotations):
+    if all(cohort.annotations) and len(classes) <= MOST_CLASSES:
         problems += _gaps(study)
     refuse(f"{sheet} cannot be trained on yet", problems)
     return study

@@ -23,7 +23,7 @@ from snugfit.slides.study.results.scoring import describe
 from snugfit.slides.study.runs.run_files import preview_path
 from snugfit.slides.study.training.models import rate
 
-_PRETRAINED_RATE = 0.1  # of the decoder's
+_PRETRAINED_RATE = 1 / 30  # of the decoder's
 _FLATTERS = "These slides chose the best epoch, so their figures flatter."
 
 
