@@ -7,7 +7,7 @@ import numpy as np
 from snugfit.embedded.kernel import Kernel
 from snugfit.embedded.kernels.pixels import RESHAPES
 from snugfit.embedded.lowering import kernel_or_reason
-from snugfit.embedded.network import Layer, Network, Tensor
+from snugfit.embedded.network import Array, Layer, Network, Tensor
 from snugfit.embedded.plugins import is_built_in
 from snugfit.embedded.rewrites import prune
 
@@ -37,7 +37,8 @@ def _is_plain(layer: Layer) -> bool:
 
 
 def _undoes(second: Layer, first: Layer) -> bool:
-    positions = moved = np.arange(first.operands[0].size, dtype=np.int32)
+    positions = np.arange(first.operands[0].size, dtype=np.int32)
+    moved: Array = positions
     for layer in first, second:
         source, axes = layer.operands[:2]
         assert axes.data is not None
