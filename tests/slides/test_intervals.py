@@ -19,7 +19,7 @@ def auc_of(truth, odds):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["auc-0.85-slides", "grades-3-slides", "r-0.9-slides", "survival-censored-slides", "dice-0.88"],
+    ["auc-0.85-slides", "grades-5", "r-0.9-slides", "survival-censored-slides", "dice-0.88"],
 )
 def test_a_sample_of_the_simulation(name):
     setting = intervals.SETTINGS[name]

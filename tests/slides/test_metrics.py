@@ -196,17 +196,14 @@ def test_scores_that_round_to_a_probability_of_one_keep_their_order():
     assert p.headline() == p.per_patient().headline() == 1
 
 
-def test_a_patient_gets_the_mean_probability_and_a_row_for_each_label():
+def test_a_patient_gets_the_mean_probability_unless_their_labels_disagree():
     chances = np.array([0.2, 0.6, 0.9, 0.3, 0.1, 0.5, 0.4])
-    p = binary([1, 1, -1, 0, 1, -1, -1], np.log(chances / (1 - chances)), [*"aaabbcc"])
+    p = binary([1, 1, -1, 0, 1, -1, 0], np.log(chances / (1 - chances)), [*"aaabbcd"])
     pooled = p.per_patient()
-    assert [*zip(pooled.patients, pooled.truth, strict=True)] == [
-        *zip("abbc", [1, 0, 1, -1], strict=True)
-    ]
-    assert np.exp(pooled.logits[:, 1]) == pytest.approx([0.4, 0.3, 0.1, 0.45])
-    assert metrics.per_patient_values(p, [*"xxyxyxy"]) == ["x", "x", "y", "(several)"]
-    scores = metrics.score(pooled)
-    assert (scores.rows, scores.patients, scores.unlabelled) == (3, 2, 1)
+    assert (pooled.patients.tolist(), pooled.truth.tolist()) == (["a", "d"], [1, 0])
+    assert np.exp(pooled.logits[:, 1]) == pytest.approx([0.4, 0.4])
+    scores = metrics.score(p)
+    assert (scores.rows, scores.patients, scores.unlabelled) == (5, 3, 2)
 
 
 def test_the_worst_rows_are_errors():
@@ -255,7 +252,7 @@ def test_no_cohort_gives_an_error_or_an_interval_of_no_width(simulate):
         json.dumps(metrics.as_json([scores, differences]), allow_nan=False)
         assert metrics.describe(scores) and metrics.describe_comparison(differences)  # noqa: PT018
         assert p.headline() == scores.figures[p.HEADLINE].value
-        assert len(p.worst(3)) <= len(p.per_patient()) <= len(p)
+        assert max(len(p.worst(3)), len(p.per_patient())) <= len(p)
         for figures in scores.figures, differences, *scores.per_class.values():
             for it in figures.values():
                 assert bool(it.note) != bool(it.interval)
@@ -273,7 +270,7 @@ def test_one_class_has_no_auc_but_a_sensitivity():
 
 def test_a_paired_test_refuses_other_rows():
     p = binary([0, 1, 1], [1, 2, 3])
-    for other in p.take([0, 2, 1]), replace(p, truth=[1, 0, 1]), replace(p, classes=["yes", "no"]):
+    for other in p.take([0, 2, 1]), replace(p, truth=[1, 0, 1]), cohort(cohorts.classes):
         with pytest.raises(ValueError, match=r"same rows|different tasks"):
             metrics.compare(p, other)
 

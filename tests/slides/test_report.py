@@ -3,11 +3,13 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from programs import program
 from study_reports import TASKS, report, result
 
+from benchmarks import cohorts
 from snugfit.slides import metrics
 from snugfit.slides.report import Member, Picture, Report, Result, Series, render, write_report
 from snugfit.slides.report.cohort import cohort_table
@@ -153,7 +155,8 @@ def test_what_is_missing_or_not_defined_is_said(tmp_path):
 
 @pytest.mark.slow
 def test_ten_thousand_slides_make_a_small_file():
-    large = result("survival", 5000, sites=["one"])
+    (p,) = cohorts.survival(np.random.default_rng(0), 10_000, [0.8])
+    large = Result("survival", "test", "slides", metrics.score(p, {"risk": 0}))
     groups = {f"site {n}": large.scores for n in range(500)}
     content = report([replace(large, by={"site": groups})], slides=10_000)
     members = [replace(it, values={"block": str(n)}) for n, it in enumerate(content.cohort)]

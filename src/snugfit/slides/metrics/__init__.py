@@ -6,7 +6,7 @@ A record of `Predictions` holds the truth and a model's output for one label. `s
 
 from snugfit.slides.metrics.classification import Classification, log_odds
 from snugfit.slides.metrics.grading import Grading
-from snugfit.slides.metrics.predictions import Predictions, per_patient_values
+from snugfit.slides.metrics.predictions import Predictions
 from snugfit.slides.metrics.records import Difference, Estimate, Scores, as_json
 from snugfit.slides.metrics.regression import Regression
 from snugfit.slides.metrics.scoring import compare, score, score_by
@@ -30,7 +30,6 @@ __all__ = [
     "describe",
     "describe_comparison",
     "log_odds",
-    "per_patient_values",
     "score",
     "score_by",
 ]

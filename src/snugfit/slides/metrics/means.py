@@ -28,12 +28,14 @@ def with_extremes(values: Array) -> Metric:
     return Metric(mean, lambda draws: weighted.mean(values, draws.with_prior(OUTLIERS)))
 
 
-def measurement(values: Array, sizes: Array | None = None, most: float = np.inf) -> Metric:
+def measurement(
+    values: Array, sizes: Array | None = None, most: float = np.inf, deviations: Array = DEVIATIONS
+) -> Metric:
     """Returns the mean of values from 0 to `most`. The prior's patients are outliers."""
     sizes = np.ones(len(values)) if sizes is None else sizes.astype(np.float64)
     mean = float(np.average(values, weights=sizes))
     spread = np.average((values - mean) ** 2, weights=sizes) ** 0.5
-    all_values = np.append(values, (mean + DEVIATIONS * spread).clip(0, most))
+    all_values = np.append(values, (mean + deviations * spread).clip(0, most))
     all_sizes = np.append(sizes, [sizes[sizes > 0].mean()] * 2)
 
     def resampled(draws: Draws) -> Array:

@@ -1,7 +1,7 @@
 """What all kinds of prediction have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -15,7 +15,6 @@ from snugfit.slides.metrics.records import Array, Estimate
 Thresholds = Mapping[str, float]
 Metrics = dict[str, Metric | str]  # a text says why the metric is not defined
 Column = Any  # a list or an array with an entry for each row; the record keeps it as an array
-SEVERAL = "(several)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +33,6 @@ class Predictions(ABC):
             object.__setattr__(self, name, np.asarray(getattr(self, name), kind))
             if (rows := len(getattr(self, name))) != len(self):
                 raise ValueError(f"`{name}` has {rows} rows, and `patients` has {len(self)}")
-        for name, value in self.task().items():
-            if isinstance(value, Sequence):
-                object.__setattr__(self, name, [*value])
 
     def __len__(self) -> int:
         return len(self.patients)
@@ -47,25 +43,17 @@ class Predictions(ABC):
         return replace(self, **{name: getattr(self, name)[rows] for name in self._columns()})
 
     def per_patient(self) -> Self:
-        """Pools the slides of each patient. One whose slides have different labels keeps a row for
-        each label, since no rule makes one label of them."""
-        first, group_of_row = self.patient_groups()
-        name = self.OUTPUT[0]
-        kept = group_of_row >= 0
-        pooled: Any = {name: self._pooled(getattr(self, name)[kept], group_of_row[kept])}
-        return replace(self.take(first), **pooled) if len(self) else self
-
-    def patient_groups(self) -> tuple[Array, Array]:
-        """Returns the first row that goes into each of `per_patient`, and where each row goes.
-        An unlabelled slide of a patient who has a label goes nowhere, which is -1."""
-        is_labelled = self.is_labelled()
-        kept = is_labelled | ~np.isin(self.patients, self.patients[is_labelled])
-        labels = [np.where(is_labelled, getattr(self, name), 0).tolist() for name in self.LABELS]
-        groups: dict[tuple[Any, ...], int] = {}
-        keys = zip(kept, self.patients.tolist(), *labels, strict=True)
-        places = [groups.setdefault(key, len(groups)) if key[0] else -1 for key in keys]
-        found, first = np.unique(np.array(places, int), return_index=True)
-        return first[found >= 0], np.array(places, int)
+        """Pools the labelled slides of each patient, and leaves out one whose labels disagree."""
+        known = self.take(self.is_labelled())
+        _, first, owner = np.unique(known.patients, return_index=True, return_inverse=True)
+        if not len(known):
+            return known
+        agrees = np.ones(len(first), bool)
+        for name in self.LABELS:
+            labels = getattr(known, name)
+            agrees[owner[labels != labels[first][owner]]] = False
+        pooled: Any = {self.OUTPUT[0]: self._pooled(getattr(known, self.OUTPUT[0]), owner)}
+        return replace(known.take(first), **pooled).take(agrees)
 
     def headline(self) -> float | None:
         """Returns the value of `HEADLINE`, for which higher is better."""
@@ -86,10 +74,6 @@ class Predictions(ABC):
         errors = known._errors()
         order = np.argsort(-errors, kind="stable")[:count]
         return rows[order[errors[order] > 0]].tolist()  # type: ignore[no-any-return]
-
-    def task(self) -> dict[str, Any]:
-        """Returns the fields that are not columns, such as the classes."""
-        return {name: it for name, it in vars(self).items() if name not in self._columns()}
 
     def why_unusable(self) -> str:
         if not len(self):
@@ -127,13 +111,3 @@ class Predictions(ABC):
 
     def _columns(self) -> dict[str, type]:
         return {"patients": str, **self.LABELS, self.OUTPUT[0]: self.OUTPUT[1]}
-
-
-def per_patient_values(predictions: Predictions, values: Sequence[str]) -> list[str]:
-    """Returns a column's value for each row of `per_patient`, or `SEVERAL` if its slides differ."""
-    first, group_of_row = predictions.patient_groups()
-    pooled = [values[row] for row in first]
-    for group, value in zip(group_of_row, values, strict=True):
-        if group >= 0 and pooled[group] != value:
-            pooled[group] = SEVERAL
-    return pooled

@@ -31,7 +31,8 @@ class Regression(Predictions):
 
     def metrics(self, thresholds: Thresholds) -> Metrics:
         errors = self._errors()
-        mse = measurement(errors**2)
+        # The square of a normal error of three standard deviations is about six of its own out.
+        mse = measurement(errors**2, deviations=2 * DEVIATIONS)
         rmse = replace(mse, value=mse.value**0.5, resampled=lambda it: mse.resampled(it) ** 0.5)
         metrics: Metrics = {"mae": measurement(errors), "rmse": rmse}
         if not np.ptp(self.truth):

@@ -71,7 +71,8 @@ def _estimates(metrics: Metrics, bootstrap: Bootstrap) -> dict[str, Estimate]:
 
 
 def _check_paired(first: Predictions, second: Predictions) -> None:
-    if first.KIND != second.KIND or first.task() != second.task():
+    shapes = {(it.KIND, getattr(it, it.OUTPUT[0]).shape[1:]) for it in (first, second)}
+    if len(shapes) > 1:
         raise ValueError("the two models have different tasks or classes")
     if not np.array_equal(first.patients, second.patients) or not all(
         np.array_equal(getattr(first, name), getattr(second, name), equal_nan=True)

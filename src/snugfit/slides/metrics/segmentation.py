@@ -55,7 +55,7 @@ class Segmentation(Predictions):
         return (total - 2 * both) / np.maximum(total, 1)  # type: ignore[no-any-return]
 
     def _pooled(self, outputs: Array, group_of_row: Array) -> Array:
-        sums = np.zeros((group_of_row.max(initial=-1) + 1, *outputs.shape[1:]), int)
+        sums = np.zeros((group_of_row.max() + 1, *outputs.shape[1:]), int)
         np.add.at(sums, group_of_row, outputs)
         return sums
 

@@ -51,21 +51,23 @@ class Survival(Predictions):
         events = int(self.event.sum())
         details: dict[str, Any] = {"counts": {"events": events, "censored": len(self) - events}}
         # Both the curves' intervals and the test take each row for a person.
-        patients = self.per_patient()
+        if not len(patients := self.per_patient()):
+            return details
         if "risk" not in thresholds:
             return details | {"risk_groups": {"all": patients._risk_group()}}
         is_high = patients.risk > thresholds["risk"]
         groups = {"low risk": patients.take(~is_high), "high risk": patients.take(is_high)}
         details["risk_groups"] = {name: it._risk_group() for name, it in groups.items() if len(it)}
         details["thresholds"] = {"risk": thresholds["risk"]}
-        if all(map(len, groups.values())) and events:
+        if all(map(len, groups.values())) and patients.event.any():
             with np.errstate(invalid="ignore", divide="ignore"):
                 p_value = logrank(*(group._sample() for group in groups.values())).pvalue
             details["log_rank_p"] = float(p_value) if np.isfinite(p_value) else None
         return details
 
     def _choose_thresholds(self) -> dict[str, float]:
-        return {"risk": float(np.median(self.per_patient().risk))}
+        risks = self.per_patient().risk
+        return {"risk": float(np.median(risks))} if len(risks) else {}
 
     def _errors(self) -> Array:
         """Returns how far the rank of a row's risk is from that of its time. A censored time can

@@ -18,7 +18,7 @@ from snugfit.slides.report.records import Report, Result
 
 MOST_ERRORS, MOST_MASKS, MOST_GROUPS, MOST_CLASSES = 12, 24, 40, 30
 _LIBRARIES = (
-    *("snugfit", "torch", "timm", "transformers", "numpy", "scipy", "scikit-learn", "torchsurv"),
+    *("snugfit", "torch", "timm", "transformers", "numpy", "scipy", "scikit-learn"),
     *("openslide-python", "openslide-bin", "tifffile"),
 )
 # For each kind of task, the figures that stand for it where there is no room for all.

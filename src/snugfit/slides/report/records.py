@@ -58,3 +58,4 @@ class Report:
     masks: Sequence[Picture] = ()
     settings: Mapping[str, object] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    errors_caption: str = ""  # which slides the errors are from, and what their colours mean
