@@ -112,16 +112,23 @@ def head(archive: Path, folder: Path) -> bool:
 
 
 def tuning(archive: Path, folder: Path) -> bool:
-    sheet, start = folder / "blocks/labels.csv", ("--from", folder / "head", "--overwrite")
+    """Goes on with 40 of the training slides, and tests on all 100."""
+    rows, start = (
+        read_sheet(folder / "blocks/labels.csv"),
+        ("--from", folder / "head", "--overwrite"),
+    )
+    sheet = write_sheet(folder / "blocks/ten.csv", rows[:2] + rows[-10:])
     command("train", sheet, "--output", folder / "start", *start, "--epochs", 0)
     before, after = (
-        np.array([float(row["p_tumour"]) for row in read_sheet(folder / name / "predictions.csv")])
+        {it["slide"]: float(it["p_tumour"]) for it in read_sheet(folder / name / "predictions.csv")}
         for name in ("head", "start")
     )
-    print(f"{len(after)} first predictions differ by at most {abs(before - after).max():.1e}")
+    change = max(abs(before[name] - after[name]) for name in after)
+    print(f"{len(after)} first predictions differ by at most {change:.1e}")
+    sheet = write_sheet(folder / "blocks/fewer.csv", rows[:40] + rows[-100:])
     command("train", sheet, "--output", folder / "lora", *start, "--lora", 8, "--epochs", 1)
     print(f"test AUC {figure(folder / 'head', 'auc')[1]}, then {figure(folder / 'lora', 'auc')[1]}")
-    return bool(abs(before - after).max() < 1e-4)
+    return change < 1e-4
 
 
 def speed(archive: Path, folder: Path) -> bool:
@@ -200,9 +207,7 @@ def survival(archive: Path, folder: Path) -> bool:
         float(ConcordanceIndex()(share, event.bool(), times)),
         figure(folder / "survival", "c_index"),
     )
-    print(
-        f"C-index {told}, true hazard's {true:.3f}; {event.sum():.0f} events in {len(rows)}"
-    )
+    print(f"C-index {told}, true hazard's {true:.3f}; {event.sum():.0f} events in {len(rows)}")
     return abs(found - true) <= 0.05
 
 

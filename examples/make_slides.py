@@ -20,7 +20,7 @@ from skimage import color, data
 
 WIDTH, HEIGHT = 1200, 900  # microns
 SCANNERS = {"A": (1.0, (1, 1, 1)), "B": (0.8, (1, 1, 1)), "C": (1.0, (1, 0.97, 0.93))}  # mpp, tint
-COHORTS = {"labels.csv": ("P", 30, "A"), "external.csv": ("X", 20, "BC")}  # IDs, patients, scanners
+COHORTS = {"labels.csv": ("P", 24, "A"), "external.csv": ("X", 16, "BC")}  # IDs, patients, scanners
 
 
 def blob(rng: np.random.Generator, x: float, y: float, radius: float) -> np.ndarray:

@@ -97,8 +97,8 @@ def _add_training(parser: Any) -> None:
     training = parser.add_argument_group("training")
     add, meaning = training.add_argument, "default: avg, and with --features attention"
     add("--pool", type=str.lower, choices=["max", "avg", "attention"], help=meaning)
-    add("--epochs", type=whole(0), metavar="N", help="default: 10, and with --features 20")
-    meaning = "Adam's highest rate (default: 2e-5; with --lora or --features, 2e-4)"
+    add("--epochs", type=whole(0), metavar="N", help="default: 10")
+    meaning = "Adam's highest rate (default: 2e-5; with --lora 2e-4; with --features 5e-4)"
     add("--lr", type=positive, metavar="X", help=meaning)
     meaning = "bags in a step (default: 4, or one for each rank if that is more)"
     add("--accumulate", type=whole(1), metavar="N", help=meaning)

@@ -68,7 +68,7 @@ class RunSettings:
 
 
 NAMES = tuple(field.name for field in fields(RunSettings))
-_FOR_FEATURES = {"pool": "attention", "lr": 2e-4, "epochs": 20, "augment": ()}
+_FOR_FEATURES = {"pool": "attention", "lr": 5e-4, "augment": ()}
 _LORA_LR = 2e-4
 _OF_AN_ENCODER = "weights", "lora", "freeze", "augment", "norm", "patch_size"
 _OF_A_TASK = {"order": "ordinal", "positive": "classification", "time": "survival"}

@@ -81,7 +81,7 @@ def predict_tables(
     slides = [[at] for at in members]  # in an order that does not depend on the bags
     of_slides, of_patients = [], []
     for target, parts in zip(task.targets, zip(*found, strict=True), strict=True):
-        each = np.concatenate([part[1:] for part in parts])
+        each = np.concatenate([part[1:] if len(part) > 2 else part[:1] for part in parts])
         of_slides.append(each[[place[at] for at in members]])
         means = (target.mean(each[[place[at] for at in bag]]) for bag in patients)
         of_patients.append(np.stack([part[0] for part in parts] if by_patient else list(means)))
