@@ -15,7 +15,7 @@ from scipy.special import ndtr, stdtr, stdtrit
 
 from snugfit.slides.metrics.records import Array, Difference, Estimate
 
-FEWEST_DRAWS, MOST_DRAWS = 500, 2000
+_FEWEST_DRAWS, _MOST_DRAWS = 500, 2000
 _BLOCK = 2_000_000  # weights in memory at once
 _FEWEST_IN_A_GROUP = 3  # patients, for a paired test, which has no prior to stand in for them
 _ROUNDING = 1e-9  # a spread of less than this share of a figure is none
@@ -71,7 +71,7 @@ class Bootstrap:
         names, self.patient_of_row = np.unique(patients, return_inverse=True)
         self.patients, rows = len(names), max(1, len(patients))
         # A large cohort's intervals are narrow, so fewer draws place their ends as closely.
-        draws = min(max(_BLOCK // rows, FEWEST_DRAWS), MOST_DRAWS)
+        draws = min(max(_BLOCK // rows, _FEWEST_DRAWS), _MOST_DRAWS)
         self._weights = np.random.default_rng(0).standard_exponential((self.patients, draws))
         self._blocks = -(-rows * draws // _BLOCK)
 

@@ -35,7 +35,7 @@ class Segmentation(Predictions):
     def metrics(self, thresholds: Thresholds) -> Metrics:
         each = [metrics for at in range(1, len(self.classes)) if (metrics := self._of_class(at))]
         if not each:
-            return {"dice": _ABSENT}
+            return dict.fromkeys(["dice", "iou", "slide_dice"], _ABSENT)
         return {name: average([metrics[name] for metrics in each]) for name in each[0]}
 
     def details(self, thresholds: Thresholds, bootstrap: Bootstrap) -> dict[str, Any]:

@@ -4,6 +4,7 @@ which would read a `$` as mathematics and may lack the glyphs."""
 import io
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import matplotlib.style
@@ -59,22 +60,25 @@ def learning_charts(series: Sequence[Series]) -> list[Chart]:
     by_chart = defaultdict(list)
     for line in series:
         by_chart[line.chart].append(line)
+    colours = dict(zip(dict.fromkeys(line.name for line in series), cycle(COLOURS)))
     with matplotlib.style.context(["default", _STYLE]):
-        return [_learning(title, lines) for title, lines in by_chart.items()]
+        return [_learning(title, lines, colours) for title, lines in by_chart.items()]
 
 
-def _learning(title: str, lines: Sequence[Series]) -> Chart:
+def _learning(title: str, lines: Sequence[Series], colours: Mapping[str, str]) -> Chart:
     axes = _axes("Epoch", "")
     for line in lines:
         epochs, values = np.array(line.epochs, float), np.array(line.values, float)
-        (drawn,) = axes.plot(epochs, values, marker="o" if len(epochs) <= 30 else "", markersize=3)
+        marker = "o" if len(epochs) <= 30 else ""
+        axes.plot(epochs, values, color=colours[line.name], marker=marker, markersize=3)
         if line.best is not None:
             kept = epochs == line.best
-            _ring(axes, epochs[kept], values[kept], drawn.get_color())
+            _ring(axes, epochs[kept], values[kept], colours[line.name])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     is_marked = any(line.best is not None for line in lines)
     caption = "The ring marks the epoch that was kept." if is_marked else ""
-    return _chart(title, axes, [line.name for line in lines], caption)
+    legend = [(colours[line.name], line.name) for line in lines]
+    return _chart(title, axes, [], caption)._replace(legend=legend)
 
 
 def _roc(scores: Scores) -> Iterator[Chart]:
@@ -222,6 +226,6 @@ def _chart(title: str, axes: Axes, names: Sequence[str], caption: str) -> Chart:
     figure.savefig(
         file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
     )
-    legend = [(COLOURS[at % len(COLOURS)], name) for at, name in enumerate(names)]
+    legend = [*zip(COLOURS, names, strict=False)]
     url = data_url(file.getvalue(), "svg+xml")
     return Chart(title, url, legend, caption.strip(), figure.get_figwidth() > 4)
