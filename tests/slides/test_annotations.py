@@ -54,7 +54,7 @@ def test_a_pixel_is_inside_if_shapely_says_that_its_centre_is(slide, tmp_path):
     rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 90, endpoint=False)
     circle = np.stack([np.cos(angles), np.sin(angles)], 1)
     rings = [1010 + circle * rng.uniform(*radii, (90, 1)) for radii in ((50, 120), (10, 45))]
-    path = write_qupath(tmp_path / "a.geojson", ("Tumour ", *(ring.tolist() for ring in rings)))
+    path = write_qupath(tmp_path / "a.geojson", ("Tumour \0", *(ring.tolist() for ring in rings)))
     rows, columns = np.mgrid[880:HEIGHT, 880:WIDTH] + 0.5
     want = shapely.contains_xy(shapely.Polygon(rings[0], rings[1:]), columns, rows)
     found = labels_of(path, slide)

@@ -1,5 +1,6 @@
 """Reads a slide's annotation, from contours or from a picture, at the scale of training."""
 
+import re
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -26,6 +27,7 @@ from snugfit.slides.segmentation.label_image import CHUNK, LabelImage, Labels, n
 from snugfit.slides.segmentation.rasterising import draw, enclosed_area
 from snugfit.slides.slide import Slide
 
+_CONTROLS = re.compile(r"[\x00-\x1f]")  # which OME-XML cannot hold
 _MARKS = 1024  # pixels on a side, that tell which area of a slide a picture covers
 
 
@@ -62,7 +64,7 @@ def _index(annotation: Annotation, name: str) -> int:
 
 def _draw_contours(annotation: Annotation, path: Path, slide: Slide, rules: ClassRules) -> None:
     header, polygons = slide.header, read_polygons(path)
-    names = {it.name: it.name.strip() or UNCLASSIFIED for it in polygons}
+    names = {it.name: _CONTROLS.sub(" ", it.name).strip() or UNCLASSIFIED for it in polygons}
     meanings = {name: rules.meaning(shown) for name, shown in names.items()}
     values = {name: _index(annotation, shown) for name, shown in sorted(names.items())}
     origin, scale = origin_of(polygons, header.bounds), np.divide(slide.extent, header.size)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from snugfit.errors import InputError
 from snugfit.slides.formats.stored import content_digest
 from snugfit.slides.segmentation.annotations import Annotation, all_background, read_annotation
 from snugfit.slides.segmentation.classes import MOST_CLASSES, UNCLASSIFIED, ClassRules
-from snugfit.slides.segmentation.label_image import histogram, pieces
+from snugfit.slides.segmentation.label_image import pieces
 from snugfit.slides.segmentation.regions import Tissue, Truth
 from snugfit.slides.slide import Slide
 from snugfit.slides.study.cohorts.checking import Checked, check_slides, threads_for
@@ -91,7 +93,7 @@ def open_cohort(
             if path and not path.exists():
                 raise InputError(f"{path}: there is no such file")
             if not (path and slide):
-                return slide and all_background(slide)
+                return all_background(slide) if slide else None
             annotation = read_annotation(path, slide, rules)
             _check_on_mask(path, annotation, slide, rules)
             return annotation
@@ -107,14 +109,12 @@ def open_cohort(
 def _check_on_mask(path: Path, annotation: Annotation, slide: Slide, rules: ClassRules) -> None:
     if not (slide.mask and rules.classes(annotation.names)):
         return
-    is_class, tissue = [bool(rules.classes([name])) for name in annotation.names], Tissue(slide)
-    everywhere = on_mask = 0
+    is_class = np.array([False, *(bool(rules.classes([name])) for name in annotation.names[1:])])
+    everywhere, on_mask, tissue = 0, 0, Tissue(slide)
     for piece in pieces(annotation.image.whole):
         if (indices := annotation.image.read(piece)).any():
-            everywhere += histogram(indices, len(is_class))[1:] @ is_class[1:]
-            on_mask += (
-                histogram(tissue.clear_outside(indices, piece, 0), len(is_class))[1:] @ is_class[1:]
-            )
+            everywhere += int(is_class[indices].sum())
+            on_mask += int(is_class[tissue.clear_outside(indices, piece, 0)].sum())
     if on_mask < _LEAST_ON_MASK * everywhere:
         raise InputError(
             f"{path}: only {on_mask / everywhere:.0%} of what it marks is on its slide's mask. Is "

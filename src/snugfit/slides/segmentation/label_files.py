@@ -50,7 +50,7 @@ def write_ome_tiff(path: Path, image: LabelImage, slide: Slide, classes: Sequenc
                 tile=(_TILE, _TILE),
                 compression="zlib",
                 maxworkers=1,  # or it would gather half a GiB of tiles for its threads
-                **first if step == 1 else {"subfiletype": 1, "metadata": None},  # type: ignore[arg-type]
+                **first if step == 1 else {"subfiletype": 1, "metadata": None},
             )
 
 
@@ -107,7 +107,7 @@ def outlines(image: LabelImage) -> Iterator[tuple[int, Any]]:
 def _traced(flags: Labels, rect: Rect) -> Iterator[Any]:
     tracer = contourpy.contour_generator(z=flags, fill_type=contourpy.FillType.OuterOffset)
     for points, offsets in zip(*tracer.filled(0.5, 2), strict=True):
-        outline, *holes = np.split(points + np.add(rect[:2], 0.5), offsets[1:-1])  # type: ignore[index]
+        outline, *holes = np.split(points + np.add(rect[:2], 0.5), offsets[1:-1])
         yield _without_straight_corners(shapely.Polygon(outline, holes))
 
 

@@ -116,7 +116,7 @@ class Segmenter(nn.Module):
             merged = self.lateral[at](maps.pop()) + F.interpolate(above, scale_factor=2.0)
             above = self.merge[at](merged).relu()
         coarse = self.head(above).to(self.mean.dtype)
-        return F.interpolate(coarse, scale_factor=float(self._strides[0]), mode="bilinear")  # type: ignore[no-any-return]
+        return F.interpolate(coarse, scale_factor=float(self._strides[0]), mode="bilinear")
 
 
 def mean_dice(rows: Tensor) -> float:

@@ -20,7 +20,7 @@ def draw(image: LabelImage, shapes: Sequence[Sequence[Ring]], values: Sequence[i
         if not len(near):
             continue
         labels = np.zeros((piece.height, piece.width), np.uint8)
-        for at in near:
+        for at in near.tolist():
             outline, *holes = shapes[at]
             inside = _inside(outline, part := overlap(boxes[at], piece))
             for hole in holes:

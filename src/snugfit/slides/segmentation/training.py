@@ -32,7 +32,8 @@ def new_optimizer(model: Segmenter, settings: Settings) -> torch.optim.Optimizer
     encoder = [it for name, it in trained if name.startswith("encoder.")]
     decoder = [it for name, it in trained if not name.startswith("encoder.")]
     slower = settings.lr * (1 if settings.weights == "none" else _PRETRAINED_RATE)
-    return torch.optim.Adam([{"params": decoder}, {"params": encoder, "lr": slower}], settings.lr)
+    groups: list[dict[str, Any]] = [{"params": decoder}, {"params": encoder, "lr": slower}]
+    return torch.optim.Adam(groups, settings.lr)
 
 
 def fit(
