@@ -151,6 +151,10 @@ def test_a_run_of_version_2_resumes_with_its_own_splits_and_masks(capsys):
     Path("run/run.json").write_text(json.dumps(record | {"version": 2}))
     assert run("evaluate", "run", "labels.csv", "--override-mpp", 1)
     assert capsys.readouterr().err.count("was trained or validated on") == 4
+    assert train("--resume")
+    assert "patients.csv, which it did not write" in capsys.readouterr().err
+    for name in "patients.csv", "report.html":
+        Path("run", name).unlink()
     weights = load_file("run/last.safetensors")
     for _ in range(2):  # the first time migrates it
         assert train("--resume", "--mask", "tissue") == 0

@@ -31,7 +31,7 @@ from snugfit.slides.study.mapping import map_over_ranks
 from snugfit.slides.study.models.classifier import PatchEncoder
 from snugfit.slides.study.models.encoders import build_encoder, create_encoder, digest_of
 from snugfit.slides.study.models.sources import find_model
-from snugfit.slides.study.settings import Reading, RunSettings, check_unchanged
+from snugfit.slides.study.settings import RunSettings, check_unchanged
 from snugfit.slides.study.sheets.rows import Row
 from snugfit.slides.study.sheets.sheet import read_sheet
 from snugfit.slides.study.tensor_files import read_tensors
@@ -52,13 +52,12 @@ def extract(
     rows, problems, _ = read_sheet(sheet, "none", labels=(), uses_splits=False)
     rows, folder = in_order(rows), open_features(path)
     if folder:
-        check_unchanged(
-            folder.settings, {k: v for k, v in given.items() if k not in _PER_SHEET}, path
-        )
+        fixed = {name: value for name, value in given.items() if name not in _PER_SHEET}
+        check_unchanged(folder.settings, fixed, path)
         settings = replace(folder.settings, **given)
         trained = Trained(settings.reading._replace(mpp=folder.kind.mpp), folder.channels, [])
-        own = Reading(**{name: getattr(settings, name) for name in _PER_SHEET[:3]})
-        checked = check_slides(sheet, rows, own._replace(channels=given.get("channels")), trained)
+        own = settings.reading._replace(channels=given.get("channels"))
+        checked = check_slides(sheet, rows, own, trained)
     elif path.is_file() or not is_empty(path):
         raise InputError(
             f"{path} is neither empty nor a folder of features. Choose another --output."
@@ -133,27 +132,25 @@ def _missing(
         if not slide:
             continue
         try:
-            stored = attributes_of(path) if path.exists() else None
+            stored = attributes_of(path) if path.exists() else {}
         except InputError as error:
             problems.append(f"row {row.number}: {error}. Delete it.")
             continue
-        if stored is not None and {*stored.get("slide_sha256", "").split()}.isdisjoint(
-            checked.digests[at]
-        ):
+        digests = {*stored.get("slide_sha256", "").split()}
+        if path.exists() and digests.isdisjoint(checked.digests[at]):
             problems.append(
                 f"row {row.number}: {path} has the features of another slide than {row.slide!r}. "
                 "Delete it, or choose another --output."
             )
-        elif stored is None or stored["view_sha256"] != _view(slide):
+        elif not stored or stored["view_sha256"] != _view(slide):
             yield at
 
 
 def _view(slide: Slide) -> str:
     """Returns a digest of what, beside its file, decides the pixels of a slide."""
     header, mask = slide.header, slide.mask.image().tobytes() if slide.mask else b""
-    return hashlib.sha256(
-        repr((slide.extent, header.bits, header.channels)).encode() + mask
-    ).hexdigest()
+    options = repr((slide.extent, header.bits, header.channels))
+    return hashlib.sha256(options.encode() + mask).hexdigest()
 
 
 def _describe(kind: FeatureKind) -> str:

@@ -55,7 +55,8 @@ def create(
 
 def build(architecture: Architecture) -> nn.Module:
     config = transformers.AutoConfig.for_model(architecture.name, **architecture.arguments)
-    return _without_pooler(transformers.AutoModel.from_config(config, dtype=torch.float32))
+    options = {"dtype": torch.float32, "trust_remote_code": False}
+    return _without_pooler(transformers.AutoModel.from_config(config, **options))
 
 
 def embed(encoder: Any, patches: Tensor) -> Tensor:

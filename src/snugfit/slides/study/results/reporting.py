@@ -105,9 +105,6 @@ def imbalance(task: Task, truth: Array) -> list[str]:
 def methods(run: StudyRun) -> dict[str, Any]:
     """Returns the settings that a methods section needs."""
     settings, about = run.settings, run.architecture
-    patch = (
-        about.patch if about else run.features and run.features.patch and [run.features.patch] * 2
-    )
     how = f"LoRA of rank {settings.lora}" if settings.lora else "end to end"
     found = {
         "Task": f"{settings.task}, of {', '.join(run.task.columns)}",
@@ -117,13 +114,10 @@ def methods(run: StudyRun) -> dict[str, Any]:
         "Encoder's training": "none: cached features" if run.features else how,
         "Started from": settings.start and Path(settings.start).name,
         "Frozen": ", ".join(settings.freeze),
-        "Input": f"patches of {patch[1]} x {patch[0]} pixels"
-        if patch
-        else about and "the whole slide",
+        "Input": _input(run),
         "Microns per pixel": run.mpp or "not stated",
         "Channels": ", ".join(run.channels or ()),
-        "Normalisation": about
-        and f"mean {_text(about.mean)}, standard deviation {_text(about.std)}",
+        "Normalisation": about and f"mean {_text(about.mean)}, deviation {_text(about.std)}",
         "Mask": (about or not run.features) and settings.mask,
         "Pooling": {"avg": "average", "max": "maximum"}.get(settings.pool, "gated attention"),
         "Augmentation": ", ".join(settings.augment) or "none",
@@ -139,6 +133,14 @@ def methods(run: StudyRun) -> dict[str, Any]:
         "Seed": str(settings.seed),
     }
     return {name: value for name, value in found.items() if value}
+
+
+def _input(run: StudyRun) -> str:
+    if run.architecture and run.architecture.patch:
+        return "patches of {1} x {0} pixels".format(*run.architecture.patch)
+    if run.features:
+        return f"patches of {run.features.patch} pixels" if run.features.patch else "patches"
+    return "the whole slide"
 
 
 def _text(value: object) -> str:

@@ -12,6 +12,7 @@ from snugfit.slides.study.sheets.rows import folded
 from snugfit.slides.study.writing import is_empty
 
 _WEIGHTS = "best.safetensors", "last.safetensors"
+_NEWER = "patients.csv", "report.html"  # that runs of earlier versions did not write
 
 
 def check_free(folder: Path, overwrite: bool) -> StudyRun | None:
@@ -33,6 +34,17 @@ def check_vacant(folder: Path, has_run: bool, overwrite: bool) -> None:
         raise InputError(
             f"{folder} exists, and is neither empty nor a run. Choose another --output."
         )
+
+
+def check_resumable(run: StudyRun) -> None:
+    """Raises if an older run would now write over a file of the user's."""
+    for path in (run.folder / name for name in _NEWER if not _has_newer_files(run)):
+        if os.path.lexists(path):
+            raise InputError(f"the run would replace {path}, which it did not write. Move it.")
+
+
+def _has_newer_files(run: StudyRun) -> bool:
+    return run.first_version == VERSION or run.thresholds is not None
 
 
 def preview_path(folder: Path, slide: Path, number: int) -> Path:
@@ -73,8 +85,7 @@ def runner_files(folder: Path) -> list[Path]:
 def _files_of(run: StudyRun) -> set[Path]:
     """Returns the files in the run's folder that have a name which this run writes."""
     named = [run.folder / name for name in ("predictions.csv", "results.json")]
-    if run.first_version == VERSION or run.thresholds is not None:
-        named += [run.folder / name for name in ("patients.csv", "report.html")]
+    named += [run.folder / name for name in _NEWER if _has_newer_files(run)]
     if run.features:
         named += [run.folder / ENCODER] * bool(run.architecture)
     else:

@@ -16,7 +16,7 @@ from snugfit.slides.study.cohorts.checking import save_previews
 from snugfit.slides.study.features.folder import ENCODER, open_features
 from snugfit.slides.study.runs.loading import files_read
 from snugfit.slides.study.runs.run import StudyRun, is_run, open_run
-from snugfit.slides.study.runs.run_files import check_free, replace_run
+from snugfit.slides.study.runs.run_files import check_free, check_resumable, replace_run
 from snugfit.slides.study.settings import RunSettings, check_unchanged, new_settings
 from snugfit.slides.study.sheets.sheet import located
 from snugfit.slides.study.training.estimates import describe_cohort, describe_estimates
@@ -44,6 +44,7 @@ def train(
     Runner's arguments."""
     earlier, start = open_run(folder) if resume and is_run(folder) else None, None
     if earlier:
+        check_resumable(earlier)
         settings = _unchanged(earlier, given)
         hardware = resumed_hardware(earlier.limits, earlier.ranks, world.size, hardware)
     else:
@@ -120,9 +121,7 @@ def _planned(
     settings, model = run.settings, new_model(run, study, 0, is_resumed)
     optimizer = new_optimizer(model, settings.lr)
     with Runner(model, optimizer=optimizer, precision=settings.precision, **hardware) as runner:
-        if settings.epochs and (
-            told := describe_estimates(runner, model, study, settings, world.size)
-        ):
+        if told := describe_estimates(runner, model, study, settings, world.size):
             say(told)
         own = runner.limits
     limits, architecture = least(world.gather("their budgets", own)), model.architecture

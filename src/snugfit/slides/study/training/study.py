@@ -56,9 +56,8 @@ def examine(
     rows = in_order(rows)
     if resumed and resumed.is_migrated:
         rows, problems, notes = _as_recorded(rows, resumed)
-    what = f"{sheet} cannot be trained on yet" + f" ({'; '.join(notes)})" * any(
-        r.patient for r in rows
-    )
+    understood = f" ({'; '.join(notes)})" if any(row.patient for row in rows) else ""
+    what = f"{sheet} cannot be trained on yet{understood}"
     if not rows:
         refuse(what, problems)
     earlier = resumed or start
@@ -90,8 +89,9 @@ def _cohort(
     reading, earlier = settings.reading, resumed or start
     if settings.features:
         folder = Path(settings.features)
-        made = earlier.features if earlier else (own := open_features(folder)) and own.kind
-        cohort = open_cohort(sheet, rows, reading, None, folder, made)
+        own = open_features(folder)
+        kind = earlier.features if earlier else own.kind if own else None
+        cohort = open_cohort(sheet, rows, reading, None, folder, kind)
         cohort.problems.extend(_not_as_asked(cohort.kind, settings) if cohort.kind else ())
         return cohort
     if is_migrated := bool(resumed and resumed.is_migrated):
