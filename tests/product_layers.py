@@ -283,6 +283,9 @@ def corner_cases(rng, dtype):
             conv(rng, x(1, 4, 19, 9), 7, (3, 3)),  # many pixels to a tile, and runs at odd items
             conv(rng, x(1, 3, 11, 24), 18, (2, 3), stride=(1, 2), padding="VALID"),  # no scratch
             conv(rng, x(1, 2, 13, 3), 6, gain=150),  # its totals grow, so most results clip
+            conv(rng, x(1, 2, 2, 21), 5, (2, 2), dilation=(3, 3)),  # a bias for no taps at all
+            conv(rng, x(2, 3, 4, 17), 35, (5, 6)),  # windows are clipped at both ends
+            conv(rng, x(1, 5, 12, 42), 6, (3, 3), groups=2, stride=(2, 3)),
             conv(rng, x(1, 1, 9, 30), 5, (1, 3), dilation=(1, 2)),
             transpose_conv(rng, x(1, 3, 9, 21), 5, (3, 4), stride=(2, 2)),
             depthwise(rng, x(1, 3, 14, 83), (3, 3), stride=(1, 2)),

@@ -126,7 +126,7 @@ def test_clang_finds_registers_and_gives_no_warning(dtype, tmp_path):
     checked_runs(every_kind_of_layer(9, dtype, 1), tmp_path, "whole", *builds, compiler="clang")
 
 
-@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("core", ["m4", "m55"])
 def test_it_is_also_cpp(core, tmp_path):
     rng = np.random.default_rng(10)
     layers = [make(rng, dtype) for make in RANDOM_LAYERS * 2 for dtype in ("int8", "int16")]

@@ -202,7 +202,8 @@ def test_scratch_does_not_grow_with_a_layer():
     rng = np.random.default_rng(5)
     x = activations(rng, (1, 9, 9, 300), "int8")
     layers = conv(rng, x, 70, (5, 5)), depthwise(rng, x, (9, 9)), dense(rng, x, 9, depth=x.size)
-    assert [lowered(layer).scratch for layer in layers] == [128, 128, 0]
+    layers += (transpose_conv(rng, x, 9, (5, 5), stride=(2, 2)),)
+    assert [lowered(layer).scratch for layer in layers] == [0, 128, 0, 128]
 
 
 def damaged_layers():

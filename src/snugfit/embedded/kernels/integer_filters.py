@@ -13,15 +13,8 @@ from snugfit.embedded.kernels.windows import Axis, Window
 from snugfit.embedded.network import Array
 
 MOST_SCRATCH = 128
-_LEAST_DIRECT = 20  # items in a run that is multiplied where it lies; shorter ones are gathered
-
-
-class Gathering(NamedTuple):
-    """How windows are taken: the fields of `sf_filters` by these names."""
-
-    is_direct: bool = True
-    gathered: int = 0
-    room: int = 0
+_LEAST_RUN = 20  # items that are worth multiplying where they lie
+_LEAST_DEPTH = 16  # at which the biases for clipped windows take at most a quarter of the weights
 
 
 class Layout(NamedTuple):
@@ -30,24 +23,51 @@ class Layout(NamedTuple):
     finish: str  # the `sf_requantizer`
 
 
-def paired(filters: Filters, groups: int, window: Window, gathering: Gathering) -> Layout:
-    """Returns the layout of products.c."""
+def is_direct(filters: Filters, groups: int, window: Window) -> bool:
+    """Returns whether a convolution is for convolution.c, and not for convolution_gathered.c."""
+    (_, height, width, depth), axes = filters.weights.shape, (window.rows, window.columns)
+    run = depth * width if groups == window.columns.dilation == 1 else depth
+    if any(it.spread > 1 for it in axes) or run < min(_LEAST_RUN, height * width * depth):
+        return False
+    has_one_bias = not _zero(filters) or all(it.clippings() == {(0, 0)} for it in axes)
+    return has_one_bias or depth >= _LEAST_DEPTH
+
+
+def direct(filters: Filters, groups: int, window: Window) -> Layout:
+    """Returns the layout of convolution.c and of dense.c."""
     count = len(filters.weights)
+    sums = (filters.weights.astype(np.int64) - filters.weight_zero).sum(3)
+    centre, steps = 0, [0, 0]
+    if _zero(filters):
+        (rows, top), (columns, left) = _kept_taps(window.rows), _kept_taps(window.columns)
+        sums = np.einsum("ri,cj,fij->rcf", rows, columns, sums, optimize=True)
+        steps = [len(columns) * count, count]
+        centre = top * steps[0] + left * steps[1]
+    else:
+        sums = sums.sum((1, 2))
+    layout = _paired(filters, groups, filters.weights.reshape(count, -1), sums.reshape(-1, count))
+    layout.constants["biases"] = Struct("sf_biases", {"centre": centre, "steps": steps})
+    return layout
+
+
+def gathered(filters: Filters, groups: int, window: Window) -> Layout:
+    """Returns the layout of convolution_gathered.c."""
     phases = [
-        filters.weights[:, rows, columns].reshape(count, -1)
+        filters.weights[:, rows, columns].reshape(len(filters.weights), -1)
         for rows, columns in product(_phases(window.rows), _phases(window.columns))
     ]
-    bits = _weight_bits(filters)
-    rows = np.hstack(phases).reshape(groups, count // groups, -1)
-    rows = padded(padded(rows, 2, axis=1), 2, axis=2).astype(np.int16)
-    pairs = (rows[:, 1::2] << bits) + (rows[:, ::2] + 2 ** (bits - 1))
-    weights = np.pad(pairs.ravel(), (0, 16)).astype(np.int8 if bits == 4 else np.int16)
-    variant = "offset_" if filters.weight_zero else "wide_" if is_wide(filters) else ""
-    fields = {"stride": rows.shape[2] * weights.itemsize, **gathering._asdict()}
-    # The C multiplies items as they are stored, and takes padding to be their zero point.
-    sums = np.concatenate([(it.astype(np.int64) - filters.weight_zero).sum(1) for it in phases])
-    excess = scale_and_zero(filters.source)[1] * sums.reshape(-1, count)
-    return _layout(filters, groups, f"sf_multiply_{variant}", weights, excess, fields)
+    sums = np.stack([it.sum(1, np.int64) for it in phases])
+    return _paired(filters, groups, np.hstack(phases), sums)
+
+
+def scratch_for(filters: Filters, window: Window) -> tuple[int, int]:
+    """Returns how many windows are gathered at once, and the bytes of scratch for each."""
+    _, height, width, depth = filters.weights.shape
+    items = -(-height // window.rows.spread) * -(-width // window.columns.spread) * depth
+    # Scratch stays a small share of what the layer needs anyway.
+    share = max((filters.source.nbytes + filters.output.nbytes) // 32 * 16, 16)
+    pixels, whole = min(window.columns.results, 2), -(-items * filters.source.itemsize // 8) * 8
+    return pixels, min(min(share, MOST_SCRATCH) // pixels, whole)
 
 
 def by_tap(filters: Filters) -> Layout:
@@ -57,9 +77,17 @@ def by_tap(filters: Filters) -> Layout:
     if _weight_bits(filters) == 4:
         rows = padded(rows, 2, axis=1)
         rows = rows[:, 1::2] << 4 | rows[:, ::2] & 15
-    fields = {"stride": rows.shape[1], **Gathering()._asdict()}
     weights, excess = np.pad(rows.ravel(), (0, 7)), np.zeros((1, count), np.int64)
-    return _layout(filters, count, "sf_add_taps_", weights, excess, fields)
+    return _layout(filters, count, "sf_add_taps_", weights, rows.shape[1], excess)
+
+
+def in_pairs(rows: Array, groups: int = 1, bits: int = 8) -> tuple[Array, int]:
+    """Returns the weights of products.c from a row for each filter, and the bytes of a pair."""
+    rows = rows.reshape(groups, len(rows) // groups, -1)
+    rows = padded(padded(rows, 2, axis=1), 2, axis=2).astype(np.int16)
+    pairs = (rows[:, 1::2] << bits) + (rows[:, ::2] + 2 ** (bits - 1))
+    weights = np.pad(pairs.ravel(), (0, 16)).astype(np.int8 if bits == 4 else np.int16)
+    return weights, rows.shape[2] * weights.itemsize
 
 
 def is_wide(filters: Filters) -> bool:
@@ -68,19 +96,27 @@ def is_wide(filters: Filters) -> bool:
     return filters.bias.dtype == np.int64 and bool(magnitudes.sum(1).max() >= 2**16)
 
 
-def gathering_for(filters: Filters, groups: int, window: Window) -> Gathering:
-    (_, height, width, depth), itemsize = filters.weights.shape, filters.source.itemsize
-    rows, columns = window.rows, window.columns
-    height, width = -(-height // rows.spread), -(-width // columns.spread)
-    run = depth * width if groups == columns.dilation == 1 else depth
-    items = height * width * depth
-    is_direct = run >= _LEAST_DIRECT or run == items
-    if is_direct and not (rows.meets_padding or columns.meets_padding):
-        return Gathering(True, 1, 0)
-    # Scratch stays a small share of what the layer needs anyway.
-    share = max((filters.source.nbytes + filters.output.nbytes) // 32 * 16, 16)
-    pixels, whole = min(columns.results, 2), -(-items * itemsize // 8) * 8
-    return Gathering(is_direct, pixels, min(min(share, MOST_SCRATCH) // pixels, whole))
+def _paired(filters: Filters, groups: int, rows: Array, sums: Array) -> Layout:
+    """Returns the layout of products.c, from a row of weights for each filter. Each row of `sums`
+    makes a bias, and has each filter's sum of the weights that it is for."""
+    weights, stride = in_pairs(rows, groups, _weight_bits(filters))
+    variant = "offset_" if filters.weight_zero else "wide_" if is_wide(filters) else ""
+    excess = _zero(filters) * sums  # The C multiplies items as they are stored.
+    return _layout(filters, groups, f"sf_multiply_{variant}", weights, stride, excess)
+
+
+def _kept_taps(axis: Axis) -> tuple[Array, int]:
+    """Returns which taps each bias is for, and the number of that for a window that loses none.
+    Biases go by the taps lost at the start less those at the end, which falls as it slides."""
+    ways = {leading - trailing: (leading, trailing) for leading, trailing in axis.clippings()}
+    kept = np.zeros((max(ways) - min(ways) + 1, axis.taps), np.int64)
+    for key, (leading, trailing) in ways.items():
+        kept[key - min(ways), leading : axis.taps - trailing] = 1
+    return kept, -min(ways)
+
+
+def _zero(filters: Filters) -> int:
+    return scale_and_zero(filters.source)[1]
 
 
 def _phases(axis: Axis) -> list[slice]:
@@ -93,7 +129,7 @@ def _weight_bits(filters: Filters) -> int:
 
 
 def _layout(
-    filters: Filters, groups: int, add: str, weights: Array, excess: Array, fields: dict[str, int]
+    filters: Filters, groups: int, add: str, weights: Array, stride: int, excess: Array
 ) -> Layout:
     count, *_, depth = filters.weights.shape
     bits, words, itemsize = _weight_bits(filters), 1 + is_wide(filters), filters.source.itemsize
@@ -103,10 +139,15 @@ def _layout(
     else:
         bias = (filters.bias - excess).astype(np.int32).ravel()
     is_shared, (low, high) = len(factors) < count, map(int, filters.bounds)
-    fields = fields | {"groups": groups, "filters": count // groups, "depth": depth * itemsize}
+    fields = {
+        "stride": stride,
+        "groups": groups,
+        "filters": count // groups,
+        "depth": depth * itemsize,
+    }
     fields |= {"item_bytes": itemsize, "weight_bits": bits, "words": words}
     fields |= {"step": 0 if is_shared else factors.shape[1], "low": low, "high": high}
-    fields |= {"zero": scale_and_zero(filters.source)[1], "weight_zero": filters.weight_zero}
+    fields |= {"zero": _zero(filters), "weight_zero": filters.weight_zero}
     fields |= {"result_zero": scale_and_zero(filters.output)[1]}
     constants: Constants = {
         "layer": Struct("sf_filters", fields),

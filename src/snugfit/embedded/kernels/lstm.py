@@ -19,6 +19,7 @@ from snugfit.embedded.kernels.checks import (
     scale_and_zero,
     suffix_of,
 )
+from snugfit.embedded.kernels.integer_filters import in_pairs
 from snugfit.embedded.kernels.quantized import quantize_multiplier
 from snugfit.embedded.kernels.sampling import logistic_curve
 from snugfit.embedded.kernels.table import register_kernel
@@ -146,13 +147,16 @@ def _quantized(it: _Tensors, clip: float) -> _Constants:
     require_symmetric(it.x, it.hidden)
     constants: _Constants = {}
     gates: list[int] = []
+    bias, excess, is_int8 = _by_gate(it.biases, -1).ravel(), list[Array](), it.x.dtype == "int8"
     products = {"x": (it.x, it.weights), "hidden": (it.hidden, it.recurrent_weights)}
     for name, (source, weights) in products.items():
         steps, zeros = zip(*map(scale_and_zero, weights), strict=True)
         require(not any(zeros), "its weights have a zero point")
         factors = [scale_and_zero(source)[0] * step / _GATE_STEP for step in steps]
         gates += np.transpose([*map(quantize_multiplier, factors)]).ravel().tolist()
-        constants[f"{name}_weights"] = _by_gate(weights, 1)
+        rows = _by_gate(weights, 1).reshape(bias.size, -1)
+        constants[f"{name}_weights"] = in_pairs(rows)[0] if is_int8 else rows
+        excess.append(scale_and_zero(source)[1] * rows.sum(1, np.int64))
 
     (cell_scale, _), (hidden_scale, zero) = scale_and_zero(it.cell), scale_and_zero(it.hidden)
     shift = round(math.log2(cell_scale / _GATE_STEP))  # converters make that a whole number
@@ -163,14 +167,15 @@ def _quantized(it: _Tensors, clip: float) -> _Constants:
         "update": quantize_multiplier(_ACTIVATED_STEP**2 / cell_scale),
         "hidden": quantize_multiplier(_ACTIVATED_STEP**2 / hidden_scale),
         "item_bytes": it.x.itemsize,
-        "x_zero": scale_and_zero(it.x)[1],
         "zero": zero,
         "low": -high if clip < math.inf else -(2**15),
         "high": high,
         "cell_times": 3 << max(shift, 0),
         "cell_bits": max(-shift, 0),
     }
-    constants["bias"] = _by_gate(it.biases, -1)
+    constants["bias"] = (
+        np.array([bias - excess[0], -excess[1]]).astype(np.int32) if is_int8 else bias
+    )
     constants["scales"] = Struct("sf_lstm_scales", scales)
     constants["curve"] = logistic_curve()
     return constants

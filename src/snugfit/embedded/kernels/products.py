@@ -17,11 +17,12 @@ from snugfit.embedded.kernels.filters import (
     padded,
 )
 from snugfit.embedded.kernels.integer_filters import (
-    Gathering,
     by_tap,
-    gathering_for,
+    direct,
+    gathered,
+    is_direct,
     is_wide,
-    paired,
+    scratch_for,
 )
 from snugfit.embedded.kernels.table import register_kernel
 from snugfit.embedded.kernels.windows import Axis, Window, sliding, transposed
@@ -132,13 +133,16 @@ def _convolution(filters: Filters, window: Window, groups: int) -> Kernel:
         code = f"{TILE} sf_depthwise({PLACES}, {INTEGERS}, {add}, {finish}, totals, $scratch);"
         scratch = 8 * (min(height * width, LISTED_TAPS) + 1)
     elif is_pointwise:
-        constants, add, finish = paired(filters, groups, window, Gathering())
+        constants, add, finish = direct(filters, groups, window)
         code = f"{TILE} sf_dense($in0, $out0, $part, {INTEGERS}, {add}, {finish}, totals);"
+    elif is_direct(filters, groups, window):
+        constants, add, finish = direct(filters, groups, window)
+        code = f"{TILE} sf_conv({PLACES}, {INTEGERS}, {add}, {finish}, totals, $biases);"
     else:
-        gathering = gathering_for(filters, groups, window)
-        constants, add, finish = paired(filters, groups, window, gathering)
-        code = f"{TILE} sf_conv({PLACES}, {INTEGERS}, {add}, {finish}, totals, $scratch);"
-        scratch = gathering.gathered * gathering.room
+        constants, add, finish = gathered(filters, groups, window)
+        pixels, room = scratch_for(filters, window)
+        arguments = f"{PLACES}, {INTEGERS}, {add}, {finish}, totals, $scratch, {room}"
+        code, scratch = f"{TILE} sf_conv_gathered({arguments});", pixels * room
     return Kernel(
         code,
         (window.read(filters.source),),
@@ -154,7 +158,7 @@ def _dense_totals(filters: Filters, window: Window) -> Totals:
     grid, count = grid_of(filters.source), len(filters.bias)
     box, out = f"$totals, $in0, $part, {grid[1]}, $layer, $weights", "sf_write($out0, 0, 0)"
     if filters.output.dtype != "float32":
-        _, multiply, requantize = paired(filters, 1, window, Gathering())
+        _, multiply, requantize = direct(filters, 1, window)
         nbytes = 4 * (1 + is_wide(filters)) * len(padded(filters.bias, 4))
         start, add = f"memcpy($totals, $bias, {nbytes});", f"sf_dense_add({box}, {multiply});"
         finish = f"sf_dense_finish({out}, $totals, $layer, $factors, {requantize});"

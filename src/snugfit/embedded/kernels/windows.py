@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from snugfit.embedded.kernel import Grid, Read, Struct
 from snugfit.embedded.kernels.checks import require, require_shape
 from snugfit.embedded.network import Layer, Tensor
@@ -31,10 +33,13 @@ class Axis(NamedTuple):
     def is_identity(self) -> bool:
         return self.taps == self.spread == 1 and self.results == self.size
 
-    @property
-    def meets_padding(self) -> bool:
-        end = (self.results - 1) * self.stride - self.padding + self.reach
-        return self.padding > 0 or self.spread > 1 or end > self.size
+    def clippings(self) -> set[tuple[int, int]]:
+        """Returns the pairs of taps that its windows lose at their start and at their end. It has
+        no spread."""
+        starts = np.arange(self.results) * self.stride - self.padding
+        beyond = -starts, starts + self.reach - self.size
+        leading, trailing = (np.maximum(-(-it // self.dilation), 0).tolist() for it in beyond)
+        return set(zip(leading, trailing, strict=True))
 
     def span(self, axis: int) -> Span:
         low, high = self.spread - 1 - self.padding, self.reach - 1 - self.padding

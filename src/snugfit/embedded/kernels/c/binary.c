@@ -29,7 +29,7 @@
   SF_SCALED(name, formula, params_type, int16_t, sf_load_s16, sf_store_s16, int16_t, sf_load_s16)
 
 /* A factor is a multiplier and a shift. */
-SF_LANEWISE sf_ints sf_times_factor(sf_ints x, const int32_t *factor) {
+SF_INLINE sf_ints sf_times_factor(sf_ints x, const int32_t *factor) {
   return sf_rescale_ints(x, sf_splat(factor[0]), sf_splat(factor[1]));
 }
 
@@ -39,7 +39,7 @@ typedef struct {
   int32_t a_zero, b_zero, unit, sign, zero, low, high;
 } sf_sum_params;
 
-SF_LANEWISE sf_ints sf_scaled_sum(const sf_sum_params *p, sf_ints a, sf_ints b) {
+SF_INLINE sf_ints sf_scaled_sum(const sf_sum_params *p, sf_ints a, sf_ints b) {
   a = sf_times_factor((a - p->a_zero) * p->unit, p->a_factor);
   b = sf_times_factor((b - p->b_zero) * p->unit, p->b_factor);
   return sf_times_factor(sf_add_product(a, b, p->sign), p->factor) + p->zero;
@@ -55,7 +55,7 @@ typedef struct {
   int32_t a_slope[2], b_slope[2], bias[2], shift, low, high;
 } sf_linear_params;
 
-SF_LANEWISE sf_ints sf_linear(const sf_linear_params *p, sf_ints a, sf_ints b) {
+SF_INLINE sf_ints sf_linear(const sf_linear_params *p, sf_ints a, sf_ints b) {
   sf_ints y = sf_add_product(sf_splat(p->bias[1]), a, p->a_slope[1]);
   y = (sf_add_product(y, b, p->b_slope[1]) >> 15) + p->bias[0];
   return sf_add_product(sf_add_product(y, a, p->a_slope[0]), b, p->b_slope[0]) >> p->shift;
@@ -68,7 +68,7 @@ typedef struct {
   int32_t factor[2], kept[2], a_zero, b_zero, zero, low, high;
 } sf_product_params;
 
-SF_LANEWISE sf_ints sf_scaled_product(const sf_product_params *p, sf_ints a, sf_ints b) {
+SF_INLINE sf_ints sf_scaled_product(const sf_product_params *p, sf_ints a, sf_ints b) {
   const sf_ints product = (a - p->a_zero) * (b - p->b_zero);
   return sf_add_ints(sf_times_factor(product, p->factor), sf_splat(p->zero));
 }
@@ -78,7 +78,7 @@ SF_SCALED_S8(sf_mul_s8, sf_scaled_product, sf_product_params)
 SF_SCALED_S16(sf_mul_s16, sf_scaled_product, sf_product_params)
 
 /* An item is rescaled in both ways where there are vectors, and one of the two gives 0. */
-SF_LANEWISE sf_ints sf_scaled_prelu(const sf_product_params *p, sf_ints a, sf_ints slope) {
+SF_INLINE sf_ints sf_scaled_prelu(const sf_product_params *p, sf_ints a, sf_ints slope) {
   const sf_ints x = a - p->a_zero;
 #if SF_HELIUM
   const sf_ints below = sf_min_ints(x, sf_splat(0));

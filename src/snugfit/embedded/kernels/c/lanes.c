@@ -4,13 +4,6 @@
 #include "dsp.c"
 #include "fixed_point.c"
 
-/* Where nothing is optimised, it keeps its vectors out of its caller's frame. */
-#if defined(__GNUC__) && !defined(__OPTIMIZE__)
-#define SF_LANEWISE static __attribute__((unused))
-#else
-#define SF_LANEWISE SF_INLINE
-#endif
-
 /* SF_INTS numbers of 32 bits. The operators of C work on them. */
 #if SF_HELIUM
 #define SF_INTS 4
@@ -42,22 +35,22 @@ typedef int32_t sf_bytes;
 /* Define a load and a store of items of a type, which Helium names by the bits of a lane. */
 #if SF_HELIUM
 #define SF_LOAD(name, type, bits, instruction)                                \
-  SF_LANEWISE sf_ints name(const type *from, int32_t left) {                  \
+  SF_INLINE sf_ints name(const type *from, int32_t left) {                    \
     sf_ints x;                                                                \
     __asm__ volatile("vctp." bits " %2\nvpst\n" instruction bits " %q0, [%1]" \
                      : "=w"(x) : "l"(from), "r"(left) : SF_PREDICATED);       \
     return x;                                                                 \
   }
 #define SF_STORE(name, type, bits, instruction)                               \
-  SF_LANEWISE void name(type *to, sf_ints x, int32_t left) {                  \
+  SF_INLINE void name(type *to, sf_ints x, int32_t left) {                    \
     __asm__ volatile("vctp." bits " %2\nvpst\n" instruction bits " %q0, [%1]" \
                      : : "w"(x), "l"(to), "r"(left) : SF_PREDICATED);         \
   }
 #else
 #define SF_LOAD(name, type, bits, instruction) \
-  SF_LANEWISE sf_ints name(const type *from, int32_t left) { return (void)left, *from; }
+  SF_INLINE sf_ints name(const type *from, int32_t left) { return (void)left, *from; }
 #define SF_STORE(name, type, bits, instruction) \
-  SF_LANEWISE void name(type *to, sf_ints x, int32_t left) { (void)left, *to = (type)x; }
+  SF_INLINE void name(type *to, sf_ints x, int32_t left) { (void)left, *to = (type)x; }
 #endif
 
 SF_LOAD(sf_load_s8, int8_t, "32", "vldrbt.s")
@@ -73,13 +66,13 @@ SF_STORE(sf_store_s16, int16_t, "32", "vstrht.")
 SF_STORE(sf_store_s32, int32_t, "32", "vstrwt.")
 
 #if SF_BYTES == 4
-SF_LANEWISE sf_bytes sf_load_bytes(const int8_t *from, int32_t left) {
+SF_INLINE sf_bytes sf_load_bytes(const int8_t *from, int32_t left) {
   sf_bytes x = 0;
   if (left >= 4) return memcpy(&x, from, 4), x;
   while (left--) x = x << 8 | (uint8_t)from[left];
   return x;
 }
-SF_LANEWISE void sf_store_bytes(int8_t *to, sf_bytes x, int32_t left) {
+SF_INLINE void sf_store_bytes(int8_t *to, sf_bytes x, int32_t left) {
   if (left >= 4) {
     memcpy(to, &x, 4);
   } else {
@@ -94,13 +87,13 @@ SF_STORE(sf_store_bytes, int8_t, "8", "vstrbt.")
 /* Defines a function of two vectors, by Helium's instruction and by a formula for one lane. */
 #if SF_HELIUM
 #define SF_LANE_OP(name, instruction, formula)                        \
-  SF_LANEWISE sf_ints name(sf_ints a, sf_ints b) {                    \
+  SF_INLINE sf_ints name(sf_ints a, sf_ints b) {                      \
     __asm__(instruction " %q0, %q1, %q2" : "=w"(a) : "w"(a), "w"(b)); \
     return a;                                                         \
   }
 #else
 #define SF_LANE_OP(name, instruction, formula) \
-  SF_LANEWISE sf_ints name(sf_ints a, sf_ints b) { return formula; }
+  SF_INLINE sf_ints name(sf_ints a, sf_ints b) { return formula; }
 #endif
 
 /* It wraps. */
@@ -111,18 +104,18 @@ SF_LANE_OP(sf_max_ints, "vmax.s32", a > b ? a : b)
 SF_LANE_OP(sf_min_ints, "vmin.s32", a < b ? a : b)
 
 #if SF_BYTES == 4
-SF_LANEWISE sf_bytes sf_max_bytes(sf_bytes a, sf_bytes b) {
+SF_INLINE sf_bytes sf_max_bytes(sf_bytes a, sf_bytes b) {
   sf_bytes y;
   __asm__("ssub8 %0, %1, %2\nsel %0, %1, %2" : "=&r"(y) : "r"(a), "r"(b) : "cc");
   return y;
 }
-SF_LANEWISE sf_bytes sf_min_bytes(sf_bytes a, sf_bytes b) { return a ^ b ^ sf_max_bytes(a, b); }
+SF_INLINE sf_bytes sf_min_bytes(sf_bytes a, sf_bytes b) { return a ^ b ^ sf_max_bytes(a, b); }
 #else
 SF_LANE_OP(sf_max_bytes, "vmax.s8", a > b ? a : b)
 SF_LANE_OP(sf_min_bytes, "vmin.s8", a < b ? a : b)
 #endif
 
-SF_LANEWISE sf_ints sf_splat(int32_t x) {
+SF_INLINE sf_ints sf_splat(int32_t x) {
 #if SF_HELIUM
   sf_ints all;
   __asm__("vdup.32 %q0, %1" : "=w"(all) : "r"(x));
@@ -132,12 +125,12 @@ SF_LANEWISE sf_ints sf_splat(int32_t x) {
 #endif
 }
 
-SF_LANEWISE sf_ints sf_clamp_ints(sf_ints x, int32_t low, int32_t high) {
+SF_INLINE sf_ints sf_clamp_ints(sf_ints x, int32_t low, int32_t high) {
   return sf_min_ints(sf_max_ints(x, sf_splat(low)), sf_splat(high));
 }
 
 /* total + x * factor */
-SF_LANEWISE sf_ints sf_add_product(sf_ints total, sf_ints x, int32_t factor) {
+SF_INLINE sf_ints sf_add_product(sf_ints total, sf_ints x, int32_t factor) {
 #if SF_HELIUM
   __asm__("vmla.s32 %q0, %q1, %2" : "+w"(total) : "w"(x), "r"(factor));
   return total;
@@ -148,7 +141,7 @@ SF_LANEWISE sf_ints sf_add_product(sf_ints total, sf_ints x, int32_t factor) {
 
 /* `sf_rescale` in each lane. Helium rounds halves up, so a negative first loses 1. */
 #if SF_HELIUM
-SF_LANEWISE sf_ints sf_rescale_ints(sf_ints x, sf_ints multiplier, sf_ints shift) {
+SF_INLINE sf_ints sf_rescale_ints(sf_ints x, sf_ints multiplier, sf_ints shift) {
   const sf_ints up = sf_max_ints(shift, sf_splat(0)), down = shift - up;
   __asm__("vshl.s32 %q0, %q0, %q1" : "+w"(x) : "w"(up));
   __asm__("vqrdmulh.s32 %q0, %q0, %q1" : "+w"(x) : "w"(multiplier));
@@ -161,8 +154,8 @@ SF_LANEWISE sf_ints sf_rescale_ints(sf_ints x, sf_ints multiplier, sf_ints shift
 #endif
 
 /* `from` may be `to`. */
-SF_LANEWISE void sf_clamp_bytes(int8_t *to, const int8_t *from, int32_t count, int32_t low,
-                                int32_t high) {
+SF_INLINE void sf_clamp_bytes(int8_t *to, const int8_t *from, int32_t count, int32_t low,
+                              int32_t high) {
   const uint32_t spread = SF_BYTES > 1 ? 0x01010101u : 1, kept = SF_BYTES > 1 ? 0xFFu : ~0u;
   const sf_bytes least = (sf_bytes)sf_splat((int32_t)(((uint32_t)low & kept) * spread));
   const sf_bytes most = (sf_bytes)sf_splat((int32_t)(((uint32_t)high & kept) * spread));

@@ -2,6 +2,7 @@
 
 #include "curves.c"
 #include "dots.c"
+#include "products.c"
 
 /* Its input is `count` vectors of `depth` items. After each `run` of them comes the next of
    `batches` sequences. */
@@ -93,22 +94,21 @@ SF_FUNCTION void sf_lstm_f32(const sf_in *in, const sf_out *out, const sf_out *h
    sf_tanh_at. */
 typedef struct {
   int32_t gates[16], update[2], hidden[2];
-  int32_t item_bytes, x_zero, zero, low, high, cell_times, cell_bits;
+  int32_t item_bytes, zero, low, high, cell_times, cell_bits;
 } sf_lstm_scales;
 
-/* The products of a vector with the weights of all gates, which have a row each. A unit's four
-   gates lie together. */
+/* The products of a vector with the weights of all gates, which have a row each, or for int8 are
+   laid out for products.c. A unit's four gates lie together. */
 typedef struct {
-  const void *items, *bias;
-  const int8_t *weights;
+  const void *items, *bias, *weights;
   const int32_t *factors;
-  int32_t depth, zero;
+  int32_t depth;
 } sf_gate_terms;
 
 /* Adds those to `count` gates from number `first` on, in steps of 2^-12. */
 typedef void sf_gate_adder(int16_t *gates, int32_t first, int32_t count, const sf_gate_terms *it);
 
-SF_LANEWISE sf_ints sf_saturate_ints(sf_ints x) {
+SF_INLINE sf_ints sf_saturate_ints(sf_ints x) {
 #if SF_HELIUM
   return sf_clamp_ints(x, INT16_MIN, INT16_MAX);
 #else
@@ -118,15 +118,12 @@ SF_LANEWISE sf_ints sf_saturate_ints(sf_ints x) {
 
 SF_FUNCTION void sf_add_to_gates_s8(int16_t *gates, int32_t first, int32_t count,
                                     const sf_gate_terms *it) {
-  const sf_dot_shape shape = {it->depth, 1, it->zero, 1, it->depth, 0};
   int32_t totals[SF_DOTS];
-  if (it->bias) {
-    memcpy(totals, (const int32_t *)it->bias + first, 4 * (size_t)count);
-  } else {
-    memset(totals, 0, sizeof totals);
-  }
-  sf_dot_s8(totals, count, (const int8_t *)it->items, it->weights + first * it->depth, &shape,
-            sf_dot_rows);
+  sf_filters layer;
+  layer.stride = 4 * ((it->depth + 1) >> 1);
+  const uint8_t *const weights = (const uint8_t *)it->weights + (first >> 1) * layer.stride;
+  sf_tile tile = {&layer, weights, NULL, (const int32_t *)it->bias + first, totals, 0, 0, 1, count};
+  sf_multiply_s8(&tile, 0, it->items, 0, it->depth);
   for (int32_t gate = 0; gate < 4; gate += SF_INTS) {
     const sf_ints multiplier = sf_load_s32(it->factors + gate, SF_INTS);
     const sf_ints shift = sf_load_s32(it->factors + 4 + gate, SF_INTS);
@@ -146,7 +143,7 @@ SF_FUNCTION void sf_add_to_gates_s16(int16_t *gates, int32_t first, int32_t coun
     for (int32_t at = 0; at < it->depth; at += 256) {
       int32_t sums[4] = {0, 0, 0, 0};
       sf_dot_rows(sums, 4, (const int16_t *)it->items + at, sf_min(it->depth - at, 256),
-                  it->weights + n * it->depth + at, it->depth);
+                  (const int8_t *)it->weights + n * it->depth + at, it->depth);
       for (int32_t gate = 0; gate < 4; gate++) totals[gate] += sums[gate];
     }
     for (int32_t gate = 0; gate < 4; gate++) {
@@ -189,12 +186,14 @@ SF_FUNCTION void sf_update_units(void *y, int16_t *cell, const int16_t *gates, i
 }
 
 SF_FUNCTION void sf_lstm(const sf_in *in, const sf_out *out, const sf_out *hiddens,
-                         const sf_out *cells, const sf_sequences *shape, const int8_t *x_weights,
-                         const int8_t *hidden_weights, const void *bias,
+                         const sf_out *cells, const sf_sequences *shape, const void *x_weights,
+                         const void *hidden_weights, const void *bias,
                          const sf_lstm_scales *scales, const uint16_t *curve, sf_gate_adder *add) {
   const int32_t units = shape->units, bytes = scales->item_bytes;
-  sf_gate_terms own = {NULL, bias, x_weights, scales->gates, shape->depth, scales->x_zero};
-  sf_gate_terms recurrent = {NULL, NULL, hidden_weights, scales->gates + 8, units, scales->zero};
+  sf_gate_terms own = {NULL, bias, x_weights, scales->gates, shape->depth};
+  /* In int8 the hidden state has a bias too, which takes care of its zero point. */
+  const void *const second = bytes == 1 ? (const int32_t *)bias + 4 * units : NULL;
+  sf_gate_terms recurrent = {NULL, second, hidden_weights, scales->gates + 8, units};
   for (int32_t n = 0; n < shape->count; n++) {
     const int32_t state = n / shape->run % shape->batches * units;
     uint8_t *y = (uint8_t *)sf_write(out, 0, 0) + n * units * bytes;

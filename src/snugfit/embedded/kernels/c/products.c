@@ -5,7 +5,7 @@
    128 * x` with no unpacking, a product with its upper half gives `second * x`, and the first's
    total follows from those two and the sum of the items.
 
-   The zero point of the items is taken care of in the bias. Filters are taken up to four at a time,
+   The bias takes care of the items' zero point. Filters are taken up to four at a time,
    and their weights up to 16: the weights, the bias and the totals have room for that. */
 
 #include "fixed_point.c"
@@ -19,31 +19,33 @@ SF_INLINE int32_t sf_multiply_plainly(const sf_tile *tile, const uint8_t *weight
                                       int32_t item_bytes, int is_int4) {
   const int32_t taken = sf_min(count, SF_CHUNK), padded = (taken + 7) & ~7;
   const int32_t stride = tile->layer->stride, size = is_int4 ? 1 : 2, bits = 4 * size;
+  /* Sums of products of int16 with a pair or with its upper bits would overflow. */
+  const int16_t upper = (int16_t)-(1 << bits), lower = (int16_t)(item_bytes == 1 ? -1 : ~upper);
+  const int32_t early = item_bytes == 1 ? 0 : bits, late = bits - early;
   int16_t chunk[SF_CHUNK];
   for (int32_t i = taken; i < padded; i++) chunk[i] = 0;
   for (int32_t p = 0; p < tile->pixels; p++) {
     const int32_t *from = tile->from + p * tile->from_pitch;
+    const uint8_t *u = weights;
     int32_t *to = tile->totals + p * tile->pitch, sum = 0;
     for (int32_t i = 0; i < taken; i++) {
       sum += chunk[i] = (int16_t)sf_item(items + p * step, i, item_bytes);
     }
-    for (int32_t at = 0; at < tile->filters; at += 4) {
-      const uint8_t *const u = weights + at / 2 * stride;
-      const uint8_t *const v = tile->filters - at > 2 ? u + stride : u;
-      uint32_t both0 = (uint32_t)-sum << (bits - 1), both1 = both0;
-      int32_t second0 = 0, second1 = 0;
+    for (int32_t left = tile->filters;; left -= 4, from += 4, to += 4, u += 2 * stride) {
+      const uint8_t *const v = left > 2 ? u + stride : u;
+      int32_t both0 = -sum * (1 << (bits - 1)), both1 = both0, second0 = 0, second1 = 0;
       for (int32_t i = 0; i < padded; i++) {
-        const int16_t x = chunk[i];
         const int16_t a = (int16_t)sf_item(u, i, size), b = (int16_t)sf_item(v, i, size);
-        both0 += (uint32_t)(x * (int32_t)a);
-        both1 += (uint32_t)(x * (int32_t)b);
-        second0 += x * (int32_t)(int16_t)(a >> bits);
-        second1 += x * (int32_t)(int16_t)(b >> bits);
+        both0 += chunk[i] * (int32_t)(int16_t)(a & lower);
+        both1 += chunk[i] * (int32_t)(int16_t)(b & lower);
+        second0 += chunk[i] * (int32_t)(int16_t)(early ? a >> early : a & upper);
+        second1 += chunk[i] * (int32_t)(int16_t)(early ? b >> early : b & upper);
       }
-      to[at] = (int32_t)((uint32_t)from[at] + both0 - ((uint32_t)second0 << bits));
-      to[at + 1] = sf_wrapping_add(from[at + 1], second0);
-      to[at + 2] = (int32_t)((uint32_t)from[at + 2] + both1 - ((uint32_t)second1 << bits));
-      to[at + 3] = sf_wrapping_add(from[at + 3], second1);
+      to[0] = sf_wrapping_add(from[0], both0 - (early ? 0 : second0));
+      to[1] = sf_wrapping_add(from[1], second0 >> late);
+      to[2] = sf_wrapping_add(from[2], both1 - (early ? 0 : second1));
+      to[3] = sf_wrapping_add(from[3], second1 >> late);
+      if (left <= 4) break;
     }
   }
   return taken;

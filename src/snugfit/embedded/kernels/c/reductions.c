@@ -113,7 +113,7 @@ SF_FINISHER(sf_finish_total_s16, int16_t, sf_store_s16, total)
 SF_FINISHER(sf_finish_total_s32, int32_t, sf_store_s32, total)
 
 /* Halves go away from zero. */
-SF_LANEWISE sf_ints sf_average(sf_ints total, int32_t count) {
+SF_INLINE sf_ints sf_average(sf_ints total, int32_t count) {
   const sf_ints sign = total >> 31;
   return sf_add_ints(total, ((count >> 1) ^ sign) - sign) / count;
 }
@@ -123,7 +123,7 @@ SF_FINISHER(sf_finish_average_s8, int8_t, sf_store_s8, sf_average(total, count))
 SF_FINISHER(sf_finish_average_s16, int16_t, sf_store_s16, sf_average(total, count))
 
 /* Of a mean, the multiplier divides by the count. */
-SF_LANEWISE sf_ints sf_rescaled(sf_ints total, int32_t count, const sf_reduction *r) {
+SF_INLINE sf_ints sf_rescaled(sf_ints total, int32_t count, const sf_reduction *r) {
   total = sf_add_ints(total, sf_splat((int32_t)((uint32_t)count * (uint32_t)r->offset)));
   total = sf_rescale_ints(total, sf_splat(r->multiplier), sf_splat(r->shift));
   return sf_add_ints(total, sf_splat(r->zero));

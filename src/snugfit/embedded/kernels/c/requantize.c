@@ -88,7 +88,7 @@ SF_FUNCTION void sf_shrink_s8(const sf_tile *tile, void *out, int32_t out_step) 
 }
 
 /* Rescales totals by factors that are a multiplier and a shift for each. */
-SF_LANEWISE sf_ints sf_rescale_by(sf_ints totals, const int32_t *factors) {
+SF_INLINE sf_ints sf_rescale_by(sf_ints totals, const int32_t *factors) {
   sf_ints multiplier, shift;
 #if SF_HELIUM
   __asm__("vld20.32 {q0, q1}, [%2]\nvld21.32 {q0, q1}, [%2]\nvmov %q0, q0\nvmov %q1, q1"
@@ -138,7 +138,7 @@ SF_FUNCTION void sf_requantize_wide_s16(const sf_tile *tile, void *out, int32_t 
 
 /* The same for totals of one word, and factors that are scaled up to a shift of 32 or more, which
    is stored less 32. Then only the upper word of the sum counts. */
-SF_LANEWISE sf_ints sf_shrink_by(sf_ints totals, const int32_t *factors) {
+SF_INLINE sf_ints sf_shrink_by(sf_ints totals, const int32_t *factors) {
 #if SF_HELIUM
   __asm__(
       ".irp part, 0, 1, 2, 3\nvld4\\part\\().32 {q0, q1, q2, q3}, [%1]\n.endr\n"

@@ -8,10 +8,10 @@
 
 /* There are `groups` of `filters`, each over `depth` bytes of a pixel. Weights lie in rows that are
    `stride` bytes apart. A total has `words`, and a filter's factors are `step` words after the last
-   one's, or 0 if all share them. Scratch has `room` bytes for each of `gathered` pixels. */
+   one's, or 0 if all share them. */
 typedef struct {
   int32_t groups, filters, depth, stride, item_bytes, weight_bits, words, step;
-  int32_t zero, weight_zero, result_zero, low, high, is_direct, gathered, room;
+  int32_t zero, weight_zero, result_zero, low, high;
 } sf_filters;
 
 /* Products are added to `from`, which is the bias at first and then the `totals`. The pitches are

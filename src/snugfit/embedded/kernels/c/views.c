@@ -16,9 +16,12 @@
 #define SF_FUNCTION static
 #endif
 
-/* clang warns of a helper that only another core's path calls, unless it may be unused. */
-#if defined(__GNUC__)
+/* Where nothing is optimised, inlining would only add frames up. clang warns of a helper that only
+   another core's path calls, unless it may be unused. */
+#if defined(__GNUC__) && defined(__OPTIMIZE__)
 #define SF_INLINE static inline __attribute__((always_inline, unused))
+#elif defined(__GNUC__)
+#define SF_INLINE static inline __attribute__((unused))
 #else
 #define SF_INLINE static inline
 #endif
