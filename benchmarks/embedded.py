@@ -1,9 +1,10 @@
-"""Emitted C beside TFLite Micro's reference kernels, here and on a Cortex-M4 in qemu.
+"""Emitted C beside TFLite Micro's reference kernels, here and on three cores in qemu.
 
     python -m benchmarks.embedded [MODEL.tflite ...]
 
 With no files, it builds models with the layers of MLPerf Tiny's. It needs gcc, arm-none-eabi-gcc
-and qemu-system-arm, and fails if any output differs from TFLite Micro's.
+and qemu-system-arm, and fails if any output differs from TFLite Micro's. Beside each core's flash
+and instructions is the error of what `snugfit plan` says. Instructions are not cycles.
 """
 
 import ctypes
@@ -19,17 +20,18 @@ from tflite_micro.python.tflite_micro import runtime
 from snugfit.embedded.program import Program
 from snugfit.embedded.tflite import parse
 from snugfit.errors import InputError, UnsupportedError
+from snugfit.integrations.tflite import analysis_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import firmware
-from cortex_m import PORTABLE, run_on
+from cortex_m import CORES, PORTABLE, run_on
 from tflite_files import write
 from tiny_models import MODELS
 
 HEADINGS = (
-    *("arena B", "flash B", "stack B", "host ms", "TFLM ms", "faster"),
-    *("M4 DSP", "portable", "ratio", "each MAC"),
+    *("arena B", "stack B", "host ms", "TFLM ms", "faster", "M4 portable"),
+    *(it for core in CORES for it in (f"{core} flash B", "plan", "instructions", "plan")),
 )
 
 
@@ -73,31 +75,32 @@ def measure(content: bytes, folder: Path) -> list[str]:
     program, inputs = firmware.compiled(network, "least"), firmware.random_inputs(network, 1)
     firmware.write_c(program, folder)
     ours, theirs = on_host(folder, program, inputs[0]), on_tflite_micro(content, inputs[0])
-    dsp, portable = (
-        run_on("m4", folder, network, inputs, ("-O2", *it)) for it in ((), (PORTABLE,))
-    )
-    for build in dsp, portable:
+    builds = {core: run_on(core, folder, network, inputs) for core in CORES}
+    portable = run_on("m4", folder, network, inputs, ("-O2", PORTABLE))
+    for build in *builds.values(), portable:
         firmware.assert_same([build.runs[0].outputs], firmware.reference(content, inputs), network)
-    fast, plain = dsp.runs[0].instructions, portable.runs[0].instructions
-    products = sum(call.task.kernel.flops for call in program.routine.calls) / 2
-    return [
-        *(f"{it:,}" for it in (program.arena_bytes, dsp.flash_bytes, dsp.runs[0].stack_bytes)),
-        *(f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}x"),
-        *(f"{fast:,}", f"{plain:,}", f"{fast / plain:.3f}", f"{fast / max(products, 1):.2f}"),
-    ]
+    stack = max(build.runs[0].stack_bytes for build in builds.values())
+    cells = [f"{program.arena_bytes:,}", f"{stack:,}", f"{ours:.3f}", f"{theirs:.3f}"]
+    cells += [f"{theirs / ours:.1f}x", f"{portable.runs[0].instructions:,}"]
+    for core, build in builds.items():
+        plan = analysis_of(program, "", f"cortex-{core}").summary()
+        found = {"flash_bytes": build.flash_bytes, "instructions": build.runs[0].instructions}
+        for key, count in found.items():
+            cells += [f"{count:,}", f"{plan[key] / count - 1:+.1%}"]
+    return cells
 
 
 def main(files: list[str]) -> None:
     models = {Path(file).stem: Path(file).read_bytes() for file in files}
     models = models or {model.__name__: write(model()) for model in MODELS}
-    print(" " * 24, *(f"{it:>11}" for it in HEADINGS))
+    print(" " * 24, *(f"{it:>12}" for it in HEADINGS))
     for name, content in models.items():
         with tempfile.TemporaryDirectory() as folder:
             try:
                 cells = measure(content, Path(folder))
             except (InputError, UnsupportedError) as error:
                 cells = [f"refused: {error}"]
-        print(f"{name:24}", *(f"{it:>11}" for it in cells), flush=True)
+        print(f"{name:24}", *(f"{it:>12}" for it in cells), flush=True)
 
 
 if __name__ == "__main__":

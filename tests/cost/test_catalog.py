@@ -52,13 +52,14 @@ def test_presets_have_sources_and_the_tiers_of_their_kind():
     found = presets()
     assert set(found) == {
         *("t4", "v100", "a100", "h100", "h200", "rtx4090"),
-        *("tpu-v4", "tpu-v5e", "cortex-m4", "cortex-m7"),
+        *("tpu-v4", "tpu-v5e", "cortex-m4", "cortex-m7", "cortex-m55"),
     }
     for name, hardware in found.items():
         is_small = hardware.chip is Chip.MCU
         assert (hardware.name, hardware.virtual, hardware.cluster) == (name, True, None)
         assert [tier.name for tier in hardware.speeds.tiers] == ([] if is_small else ["host"])
         assert bool(hardware.flash) == is_small
+        assert hardware.core == (name if is_small else None)
         assert re.fullmatch(r".+: https://\S+", hardware.sources[0])
         assert f"`{name}`" in DOCS.read_text(encoding="utf-8")
     assert found["h100"].memory == (81_559 - 500) * MiB

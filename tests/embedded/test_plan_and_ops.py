@@ -78,7 +78,9 @@ def test_the_plan_is_the_one_that_is_emitted(run, summary, budget):
     found = summary(f"plan net.tflite {budget}")
     assert found["ram_bytes"] == found["planned_peak"] == arena
     arrays = re.findall(r"static const float net_\w+\[(\d+)\]", Path("c/net.c").read_text())
-    assert found["flash_bytes"] == 4 * sum(map(int, arrays)) > 4 * 9 * WIDE**2
+    assert (
+        found["flash_bytes"] > found["weight_bytes"] == 4 * sum(map(int, arrays)) > 4 * 9 * WIDE**2
+    )
     assert found["budget"] == (12000 if budget else None)
     assert found["plain_peak"] >= 2 * 4 * SIDE**2 * WIDE > 12000 >= arena
     assert (found["device"], found["fits_device"], found["ops_recomputed"]) == (
@@ -88,6 +90,34 @@ def test_the_plan_is_the_one_that_is_emitted(run, summary, budget):
     )
     assert [op for it in found["stages"] for op in it["ops"]] == ["CONV_2D"] * 3 + ["SOFTMAX"]
     assert max(it["ram_bytes"] for it in found["stages"]) <= arena
+
+
+def test_instructions_are_for_the_core_that_a_device_names(run, summary):
+    m4, m55 = (summary(f"plan net.tflite --device cortex-{it}") for it in ("m4", "m55"))
+    assert m4["instructions"] == sum(it["instructions"] for it in m4["stages"]) > m4["flops"] / 2
+    assert m4["instructions"] != m55["instructions"]
+    assert re.search(rf"instructions +{m4['instructions']:,}\n", run("plan net.tflite")[1])
+    assert "not cycles" in run("plan net.tflite")[1]
+
+    chip = 'chip = "mcu"\nmemory = "1 MB"\nmemory_rate = "1 GB/s"\ncompute.float32 = "1 GFLOP/s"'
+    Path("chip.toml").write_text(chip)
+    unknown = summary("plan net.tflite --device chip.toml")
+    assert (unknown["instructions"], unknown["flash_bytes"]) == (None, m4["flash_bytes"])
+    Path("chip.toml").write_text(f'core = "Cortex-M55"\n{chip}')
+    assert summary("plan net.tflite --device chip.toml")["instructions"] == m55["instructions"]
+    Path("chip.toml").write_text(f'core = "m0"\n{chip}')
+    status, _, error = run("plan net.tflite --device chip.toml")
+    assert (status, "cortex-m55" in error) == (1, True)
+
+
+def test_streams_and_regions_are_shown_and_saved():
+    analysis = tflite.plan("net.tflite", stream_input=True, regions=["3 KB", "8 KB"])
+    found = analysis.summary()
+    assert found["streams"] == [{"name": "input 0", "rows": SIDE, "row_bytes": 4 * SIDE}]
+    assert sum(found["region_bytes"]) == found["ram_bytes"]
+    assert f"Input 0 streams, in {SIDE} rows of {4 * SIDE} B." in repr(analysis)
+    analysis.save("plan.json")
+    assert Analysis.load("plan.json") == analysis
 
 
 def test_all_that_is_shown_is_in_the_words_of_firmware():

@@ -9,7 +9,7 @@ from snugfit import planner
 from snugfit.cost.catalog import virtual
 from snugfit.errors import InputError
 from snugfit.graph import Run, Site
-from snugfit.reports import Analysis, Point, saved
+from snugfit.reports import Analysis, Firmware, Point, saved
 
 FIXTURES = Path(__file__).parents[1] / "planner"
 
@@ -60,7 +60,7 @@ def test_a_stored_analysis_opens_with_its_exchange():
 
 def test_a_stored_program_opens_with_its_offsets():
     found = Analysis.load(FIXTURES / "plan-v6.json")
-    assert found.firmware == (("1x256 float32",), False)
+    assert found.firmware == Firmware(("1x256 float32",), has_budget=False)
     assert len(found.offsets) == len(found.graph.buffers)
     assert (found.summary()["flash_bytes"], found.summary()["budget"]) == (2976, None)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, StrictInt, StrictStr
 
 from snugfit.cost.device import Device, Tier
-from snugfit.cost.hardware import Chip, Cluster, Hardware, Link
+from snugfit.cost.hardware import Chip, Cluster, Core, Hardware, Link
 from snugfit.cost.reading import check_version
 from snugfit.cost.schema import Checker, number, table
 from snugfit.cost.typical import FAMILIES, TYPICAL
@@ -111,6 +111,7 @@ _check = Checker(
             "description": _TEXT,
             "sources": tuple[_TEXT, ...],
             "chip": Annotated[Chip, BeforeValidator(_lower)],
+            "core": Annotated[Core, BeforeValidator(_lower)],
             "memory": _SIZE,
             "memory_rate": _RATE,
             "flash": _SIZE,
@@ -159,6 +160,7 @@ def hardware_of(settings: Settings, name: str) -> Hardware:
         cluster=_cluster(settings),
         record_seconds=typical.record_seconds,
         flash=settings.get("flash", 0),
+        core=settings.get("core"),
     )
 
 

@@ -13,6 +13,14 @@ class Chip(StrEnum):
     MCU = "mcu"
 
 
+class Core(StrEnum):
+    """A microcontroller's core, by gcc's name, for which code and instructions can be estimated."""
+
+    M4 = "cortex-m4"
+    M7 = "cortex-m7"
+    M55 = "cortex-m55"
+
+
 @dataclass(frozen=True)
 class Link:
     rate: float  # bytes a second, each way
@@ -46,3 +54,4 @@ class Hardware:
     page_seconds: float = 0.0  # for each byte that plain PyTorch gets afresh from the system
     record_seconds: float = 0.0  # of Python, for each op of a planned step
     flash: int = 0  # bytes of a microcontroller's, for its code and weights
+    core: Core | None = None

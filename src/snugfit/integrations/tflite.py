@@ -8,6 +8,8 @@ from typing import Any
 
 from snugfit.cost import Chip, Hardware
 from snugfit.cost.catalog import virtual
+from snugfit.cost.hardware import Core
+from snugfit.embedded.estimates import estimate
 from snugfit.embedded.kernel import Kernel
 from snugfit.embedded.lowering import kernel_or_reason
 from snugfit.embedded.network import Network
@@ -19,6 +21,7 @@ from snugfit.errors import InputError
 from snugfit.graph import Graph
 from snugfit.reports import Analysis, Firmware, Point
 from snugfit.reports.firmware_ops import FirmwareOp, FirmwareOpTable, Refusal
+from snugfit.reports.priced_plan import Stream
 
 __all__ = ["analysis_of", "ops", "plan"]
 
@@ -37,8 +40,8 @@ def plan(
     stream_output: bool | None = None,
     regions: Sequence[int | str] = (),
 ) -> Analysis:
-    """Returns the program that `snugfit emit` makes of a model, with its RAM, its flash and its
-    time.
+    """Returns the program that `snugfit emit` makes of a model, with its RAM, its flash, its
+    instructions and its time.
 
     Args:
         budget: of the arena: bytes, text such as "32KiB", "auto" for the device's RAM, or "min".
@@ -108,7 +111,25 @@ def analysis_of(
         hardware=hardware,
         budget=budget or program.arena_bytes,
         plain=timed(program.plain),
-        firmware=Firmware(tuple(tensor.layout for tensor in network.outputs), budget is not None),
+        firmware=_firmware(program, hardware, has_budget=budget is not None),
+    )
+
+
+def _firmware(program: Program, hardware: Hardware, *, has_budget: bool) -> Firmware:
+    routine = program.routine
+    flash, instructions = estimate(routine, hardware.core or Core.M4)
+    ports = (
+        (f"{side} {at}", port)
+        for side, ports in (("input", routine.inputs), ("output", routine.outputs))
+        for at, port in enumerate(ports)
+    )
+    return Firmware(
+        outputs=tuple(tensor.layout for tensor in program.network.outputs),
+        has_budget=has_budget,
+        code_bytes=max(flash - program.weight_bytes, 0),
+        instructions=instructions if hardware.core else (),
+        regions=routine.regions,
+        streams=tuple(Stream(name, it.rows, it.row_bytes) for name, it in ports if it.rows),
     )
 
 
@@ -124,7 +145,7 @@ def _microcontroller(device: FilePath) -> Hardware:
     is_real = str(device).strip().lower().partition(":")[0] in ("cpu", "cuda")
     if is_real or (hardware := virtual(device)).chip is not Chip.MCU:
         raise InputError(
-            f"{device} is not a microcontroller. For a .tflite model, name cortex-m4, cortex-m7 "
+            f"{device} is not a microcontroller. For a .tflite model, name {', '.join(Core)} "
             'or a device file with chip = "mcu"'
         )
     return hardware

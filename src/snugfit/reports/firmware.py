@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 from snugfit.graph import Graph, Op, Run
 from snugfit.graph.occupancy import MEMORY, levels, live_ranges
 from snugfit.reports.columns import aligned, paragraphs
-from snugfit.reports.priced_plan import PricedPlan
+from snugfit.reports.priced_plan import Firmware, PricedPlan
 from snugfit.reports.summary import basis, duration, peak_summary, title
 from snugfit.units import format_bytes
 
 PLAIN = "layer by layer"  # what a program is compared with: whole tensors, and none in place
-NOT_COUNTED = "RAM is the arena, without the stack. Flash is weights and tables, without the code."
+NOT_COUNTED = (
+    "RAM is the arena, without the stack. Flash is weights and code, without the C library. Code "
+    "and instructions are estimates for gcc -O2, and instructions are not cycles."
+)
 _LONGEST = 44  # characters of a name in a table
 _SHOWN = 32  # of the stages in the table; the JSON has all
 
@@ -26,12 +29,14 @@ class StageSummary(NamedTuple):
     ops_recomputed: int
     ram_bytes: int
     seconds: float
+    instructions: int | None  # None if the core is unknown
 
 
 def stages(analysis: PricedPlan) -> list[StageSummary]:
     graph, steps = analysis.graph, analysis.steps
     held = levels(live_ranges(graph, steps), len(steps))[MEMORY]
     runs = ((graph.ops[it.op], held[at]) for at, it in enumerate(steps) if isinstance(it, Run))
+    counts = iter(analysis.firmware.instructions if analysis.firmware else ())
     return [
         StageSummary(
             ops=tuple(name for name, _ in op.members) or (op.name,),
@@ -41,14 +46,33 @@ def stages(analysis: PricedPlan) -> list[StageSummary]:
             ops_recomputed=op.replays,
             ram_bytes=nbytes,
             seconds=analysis.hardware.speeds.seconds(op),
+            instructions=next(counts, None),
         )
         for op, nbytes in runs
         if op.flops  # unlike one that only gives up room
     ]
 
 
-def flash_bytes(graph: Graph) -> int:
+def weight_bytes(graph: Graph) -> int:
     return sum(buffer.streamed for buffer in graph.buffers if buffer.tier == "flash")
+
+
+def flash_bytes(analysis: PricedPlan) -> int:
+    return weight_bytes(analysis.graph) + (analysis.firmware.code_bytes if analysis.firmware else 0)
+
+
+def instructions(analysis: PricedPlan) -> int | None:
+    return (analysis.firmware and sum(analysis.firmware.instructions)) or None
+
+
+def layout_notes(analysis: PricedPlan) -> Iterator[str]:
+    """Yields a sentence for each stream, and one for an arena that is split."""
+    if not (firmware := analysis.firmware):
+        return
+    for it in firmware.streams:
+        yield f"{it.name.capitalize()} streams, in {it.rows:,} rows of {exactly(it.row_bytes)}."
+    if firmware.regions:
+        yield f"The arena is split into regions of {', '.join(map(exactly, firmware.regions))}."
 
 
 def shortfalls(analysis: PricedPlan) -> list[str]:
@@ -56,7 +80,7 @@ def shortfalls(analysis: PricedPlan) -> list[str]:
     device = analysis.hardware
     memories = [("RAM", analysis.planned_peak, device.memory)]
     if device.flash:  # a device file need not state it
-        memories.append(("flash", flash_bytes(analysis.graph), device.flash))
+        memories.append(("flash", flash_bytes(analysis), device.flash))
     return [
         f"It does not fit {device.name}: it needs {exactly(needed)} of {name}, and there are "
         f"{exactly(size)}."
@@ -68,7 +92,9 @@ def shortfalls(analysis: PricedPlan) -> list[str]:
 def sizes(analysis: PricedPlan) -> dict[str, Any]:
     return {
         "ram_bytes": analysis.planned_peak,
-        "flash_bytes": flash_bytes(analysis.graph),
+        "flash_bytes": flash_bytes(analysis),
+        "weight_bytes": weight_bytes(analysis.graph),
+        "instructions": instructions(analysis),
         "device_ram_bytes": analysis.hardware.memory,
         "device_flash_bytes": analysis.hardware.flash or None,
         "fits_device": not shortfalls(analysis),
@@ -80,10 +106,11 @@ def stated_budget(analysis: PricedPlan) -> int | None:
 
 
 def summary(analysis: PricedPlan) -> dict[str, Any]:
+    firmware = analysis.firmware or Firmware((), has_budget=False)
     found = {
         "model": analysis.model,
         "inputs": list(analysis.inputs),
-        "outputs": list(analysis.firmware.outputs if analysis.firmware else ()),
+        "outputs": list(firmware.outputs),
         "device": analysis.hardware.name,
         "virtual": analysis.hardware.virtual,
         "estimate": True,
@@ -91,6 +118,8 @@ def summary(analysis: PricedPlan) -> dict[str, Any]:
         "fits": True,
         "budget": stated_budget(analysis),
         **sizes(analysis),
+        "region_bytes": list(firmware.regions),
+        "streams": [it._asdict() for it in firmware.streams],
         "plain_peak": analysis.plain_peak,
         "planned_peak": analysis.planned_peak,
         "plain_step_seconds": analysis.plain_step_seconds,
@@ -114,13 +143,13 @@ def table(analysis: PricedPlan) -> str:
         aligned(list(_totals(analysis)), right=(1, 2, 3)),
         _stage_lines(stages(analysis)),
         _sweep_lines(analysis),
-        [NOT_COUNTED, *shortfalls(analysis)],
+        [*layout_notes(analysis), NOT_COUNTED, *shortfalls(analysis)],
     ]
     return paragraphs(parts)
 
 
 def firmware_basis(analysis: PricedPlan) -> str:
-    return f"sizes are exact, and times are {basis(analysis)}"
+    return f"RAM and weights are exact, and times are {basis(analysis)}"
 
 
 def exactly(nbytes: int) -> str:
@@ -144,8 +173,15 @@ def _totals(analysis: PricedPlan) -> Iterator[tuple[str, ...]]:
         yield "budget", "", exactly(budget), ""
     ram = exactly(analysis.plain_peak), exactly(analysis.planned_peak)
     yield "RAM", *ram, format_bytes(device.memory)
-    flash = (exactly(flash_bytes(graph)) for graph in (analysis.plain, analysis.graph))
-    yield "flash", *flash, format_bytes(device.flash) if device.flash else ""
+    yield "weights", *(exactly(weight_bytes(it)) for it in (analysis.plain, analysis.graph)), ""
+    yield (
+        "flash",
+        "",
+        exactly(flash_bytes(analysis)),
+        format_bytes(device.flash) * bool(device.flash),
+    )
+    if count := instructions(analysis):
+        yield "instructions", "", f"{count:,}", ""
     yield "time of a run", duration(analysis.plain_step_seconds), duration(analysis.seconds), ""
     yield "ops recomputed", "", str(analysis.ops_recomputed), ""
 
@@ -155,11 +191,13 @@ def _stage_lines(every: list[StageSummary]) -> list[str]:
     rows = [
         (
             *(str(at + 1), _ops_of(it := every[at]), _manner(it)),
-            *(exactly(it.ram_bytes), duration(it.seconds), shortened(it.layer)),
+            *(exactly(it.ram_bytes), f"{it.instructions:,}" if it.instructions else "-"),
+            *(duration(it.seconds), shortened(it.layer)),
         )
         for at in largest
     ]
-    lines = aligned([("stage", "ops", "runs", "RAM", "time", "from"), *rows], right=(0, 3, 4))
+    head = "stage", "ops", "runs", "RAM", "instructions", "time", "from"
+    lines = aligned([head, *rows], right=(0, 3, 4, 5))
     rest = len(every) - len(rows)
     return lines + [f"and {rest:,} more that take no more RAM"] * (rest > 0) if rows else []
 

@@ -63,7 +63,7 @@ class FirmwareOpTable:
 
     def _verdict(self) -> list[str]:
         if it := self.analysis:
-            ram, flash = exactly(it.planned_peak), exactly(flash_bytes(it.graph))
+            ram, flash = exactly(it.planned_peak), exactly(flash_bytes(it))
             verdict = (
                 f"Nothing blocks it. With no budget it takes {ram} of RAM and {flash} of flash."
             )

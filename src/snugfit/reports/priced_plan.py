@@ -34,11 +34,23 @@ class Largest(NamedTuple):
     limit: str  # what stops a larger one
 
 
+class Stream(NamedTuple):
+    """An input or an output that crosses to the caller row by row."""
+
+    name: str  # such as "input 0"
+    rows: int
+    row_bytes: int
+
+
 class Firmware(NamedTuple):
     """What only a program for a microcontroller has. Its `plain` graph runs layer by layer."""
 
     outputs: tuple[str, ...]  # as `inputs` are given
     has_budget: bool  # if not, `budget` is the size of its arena
+    code_bytes: int = 0  # an estimate of what it takes in flash besides weights and tables
+    instructions: tuple[int, ...] = ()  # an estimate for each stage; none if the core is unknown
+    regions: tuple[int, ...] = ()  # if the arena is split, the bytes of each part
+    streams: tuple[Stream, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -25,7 +25,7 @@ class _Block(NamedTuple):
 def definitions_for(code: str) -> list[str]:
     """Returns the library's definitions that `code` needs, in the order of the files, with the
     standard headers."""
-    wanted, found = _names(code), []
+    wanted, found = names_in(code), []
     for block in reversed(_blocks()):
         is_headers = block.text.startswith("#include")
         if is_headers or block.defines & wanted:
@@ -48,7 +48,7 @@ def fields_of(struct: str, own: Iterable[str] = ()) -> list[str]:
     raise ValueError(f"no C has `typedef struct {{...}} {struct};`")
 
 
-def _names(code: str) -> frozenset[str]:
+def names_in(code: str) -> frozenset[str]:
     return frozenset(_NAME.findall(_COMMENT.sub("", code)))
 
 
@@ -67,7 +67,7 @@ def _blocks() -> list[_Block]:
     blocks, known = [], frozenset[str]()
     for name in sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith(".c")):
         for text in texts(name):
-            mentions = _names(text)
+            mentions = names_in(text)
             blocks.append(_Block(text.strip(), mentions - known, mentions))
             known |= mentions
     return blocks

@@ -88,13 +88,15 @@ def _firmware_figures(analysis: PricedPlan) -> Iterator[tuple[str, str, str]]:
         return f"{verdict} the device's {format_bytes(size)}" if size else ""
 
     device, exactly = analysis.hardware, firmware.exactly
-    ram, flash = analysis.planned_peak, firmware.flash_bytes(analysis.graph)
+    ram, flash = analysis.planned_peak, firmware.flash_bytes(analysis)
     yield "RAM", exactly(ram), share(ram, device.memory)
     if budget := firmware.stated_budget(analysis):
         yield "Budget", exactly(budget), f"{exactly(budget - ram)} to spare"
     plain = analysis.plain_peak
     yield f"RAM {firmware.PLAIN}", exactly(plain), f"{_times(plain, ram)} planned"
-    yield "Flash for weights", exactly(flash), share(flash, device.flash)
+    yield "Flash", exactly(flash), share(flash, device.flash)
+    if count := firmware.instructions(analysis):
+        yield "Instructions", f"{count:,}", "estimate; not cycles"
     slowdown = _times(analysis.seconds, analysis.plain_step_seconds)
     yield "One run", format_seconds(analysis.seconds), f"estimate; {slowdown} {firmware.PLAIN}"
     groups = counted(len(group_numbers(analysis.graph)), "group")
@@ -109,6 +111,7 @@ def _firmware_figures(analysis: PricedPlan) -> Iterator[tuple[str, str, str]]:
 def _firmware_notes(analysis: PricedPlan) -> Iterator[str]:
     device = analysis.hardware
     yield from firmware.shortfalls(analysis)
+    yield from firmware.layout_notes(analysis)
     yield firmware.NOT_COUNTED
     yield f"{firmware.PLAIN.capitalize()}, each tensor is whole and none is overwritten."
     yield f"{device.name} is a virtual device: nothing ran on it, and times are from its roofline."
