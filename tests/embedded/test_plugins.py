@@ -49,7 +49,7 @@ def test_no_pass_folds_or_fuses_what_a_user_has_a_kernel_for(tmp_path):
 
 
 def negation():
-    return network([Layer("NEG", (tensor((1, 4, 3, 2)),), (tensor((1, 4, 3, 2)),))])
+    return network([Layer("Negate", (tensor((1, 4, 3, 2)),), (tensor((1, 4, 3, 2)),))])
 
 
 @pytest.mark.parametrize(
@@ -69,20 +69,20 @@ def negation():
     ],
 )
 def test_a_slip_in_a_kernel_is_named(slip, message):
-    @register_kernel("NEG")
+    @register_kernel("Negate")
     def lower(layer):
         return slip(Kernel(";", (Read.pointwise(*layer.inputs, (4, 3)),), layer.outputs, (4, 3)))
 
-    with pytest.raises(InputError, match=f"the kernel for NEG .*{message}"):
+    with pytest.raises(InputError, match=f"the kernel for Negate .*{message}"):
         compile_network(negation())
 
 
 def test_a_kernel_can_decline_a_layer():
-    @register_kernel("NEG")
+    @register_kernel("Negate")
     def lower(layer):
         raise NotImplementedError("it is too small")
 
-    with pytest.raises(NotImplementedError, match="NEG: it is too small"):
+    with pytest.raises(NotImplementedError, match="Negate: it is too small"):
         compile_network(negation())
 
 
@@ -107,7 +107,7 @@ def test_plan_and_ops_take_the_config(tmp_path, monkeypatch, capsys):
     (tmp_path / "c.toml").write_text('plugins = "mine.py"\ncaller_buffers = true')
     (tmp_path / "mine.py").write_text(
         "from snugfit.embedded import *\n"
-        "register_kernel('NEG')(lambda x: Kernel(';', (Read(*x.inputs),), x.outputs, scratch=20))"
+        "register_kernel('Negate')(lambda x: Kernel(';', (Read(*x.inputs),), x.outputs, scratch=20))"
     )
     assert main(["plan", "m.tflite"]) == 1
     assert main(["plan", "m.tflite", "--config", "c.toml", "--json"]) == 0
