@@ -69,7 +69,6 @@ class Segmenter(nn.Module):
         self.merge = nn.ModuleList(nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1) for _ in widths)
         self.context = _Context()
         self.head = nn.Conv2d(_WIDTH, classes, 1)
-        nn.init.zeros_(self.head.weight)  # a random one would pass the encoder noise
         for name, values in ("mean", mean), ("std", std):
             self.register_buffer(name, torch.tensor(values).view(1, -1, 1, 1))
         self.register_buffer("class_weights", torch.ones(classes))
@@ -94,6 +93,18 @@ class Segmenter(nn.Module):
         )
         counts = () if self.training else _overlaps(scores, labels)
         return torch.cat([part.double().view(1, -1) for part in (loss, *counts)], 1)
+
+    @torch.no_grad()
+    def balance(self, areas: Sequence[int]) -> None:
+        """Weighs each class by the inverse square root of its area, and starts at the priors.
+
+        Inverse areas would let a rare class spread far beyond its edges. With no priors, the first
+        steps would turn every feature into evidence for the commonest class.
+        """
+        shares = torch.tensor(areas, dtype=torch.float64) / sum(areas)
+        self.class_weights.copy_(torch.where(shares > 0, shares.rsqrt(), 0) / shares.sqrt().sum())
+        assert self.head.bias is not None
+        self.head.bias.copy_((shares * self.class_weights).clamp(1e-4).log())
 
     @torch.no_grad()
     def standardise(self, samples: Iterable[Tensor]) -> None:

@@ -111,6 +111,7 @@ def _with_model(
         found = study.classes, checked.mpp, [*checked.channels], records
         run = SegmentationRun(folder, settings, encoder.architecture, *found)
         model = run.new_model(encoder.module)
+        model.balance(study.areas("train").tolist())
         canvases = list(map(on_whole_strides, slides))
         model.standardise(windows(canvases, _WINDOW, _WINDOWS, -(-_WINDOWS // len(slides))))
     else:

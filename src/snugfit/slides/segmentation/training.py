@@ -6,7 +6,6 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from snugfit.distributed.group.world import World
@@ -46,10 +45,6 @@ def fit(
     """Does whatever of the training is still to do."""
     settings, areas = run.settings, study.areas("train")
     train, valid = study.regions_in("train"), study.regions_in("valid")
-    # Inverse areas would let a rare class spread far beyond its edges.
-    weights = np.divide(1, np.sqrt(areas), out=np.zeros(len(areas)), where=areas > 0)
-    weights *= areas.sum() / (weights @ areas)
-    model.class_weights.copy_(torch.from_numpy(weights))
     # One divisor for all regions, so that a pixel counts as much in a small one as in a large one.
     usual_area = float(areas.sum() / len(train))
     per_epoch, optimizer = _steps_per_epoch(run, study), new_optimizer(model, settings)
