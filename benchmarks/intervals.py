@@ -300,7 +300,7 @@ def main() -> None:
             print(f"{name:26}{len(p):7,} slides {time.process_time() - began:6.2f} s")
         elif args.paired:
             size, power = (rejections(chosen, it, *sizes) for it in (chosen.quality, chosen.worse))
-            for key in size:
+            for key in (key for key in size if key in power):
                 print(
                     f"{name:26}{key:23}size {size[key][0]:5.1%} (standard {size[key][1]:5.1%})  "
                     f"power {power[key][0]:6.1%} (standard {power[key][1]:6.1%})"

@@ -17,7 +17,7 @@ from snugfit.slides.metrics.records import Array, Difference, Estimate
 
 _FEWEST_DRAWS, _MOST_DRAWS = 500, 2000
 _BLOCK = 2_000_000  # weights in memory at once
-_FEWEST_IN_A_GROUP = 3  # patients, for a paired test, which has no prior to stand in for them
+_FEWEST_IN_A_GROUP = 3  # patients, for a paired test
 _ROUNDING = 1e-9  # a spread of less than this share of a figure is none
 
 
@@ -45,7 +45,7 @@ class Metric:
     fewest_patients: int = 2  # for an interval
     strata: int = 1  # classes that each have a mean of their own
     is_count: bool = False  # whether it counts the rows that are right
-    groups: tuple[Array, ...] = ()  # masks of the rows that it sets against each other
+    groups: tuple[Array, ...] = ()  # masks of rows; a paired test rests on the smallest
 
 
 def average(metrics: Sequence[Metric], strata: int = 1) -> Metric:
@@ -59,7 +59,8 @@ def average(metrics: Sequence[Metric], strata: int = 1) -> Metric:
     sizes = [it.sizes / it.sizes.sum() for it in metrics if it.sizes is not None]
     value = float(np.mean([metric.value for metric in metrics]))
     all_sizes = np.sum(sizes, 0) if sizes else None
-    groups = tuple(group for metric in metrics for group in metric.groups)
+    # `strata` already allows for the sizes of the classes.
+    groups = tuple(group for metric in metrics for group in metric.groups if strata == 1)
     mean = replace(metrics[0], value=value, resampled=resampled)
     return replace(mean, sizes=all_sizes, strata=strata, groups=groups)
 

@@ -19,6 +19,7 @@ def proportion(is_so: Array, among: Array | None = None) -> Metric:
         float(is_so[among].mean()),
         lambda draws: weighted.mean(values, draws.with_prior(JEFFREYS), counted),
         is_count=True,
+        groups=(among,),
     )
 
 
