@@ -17,7 +17,9 @@ from snugfit.slides.metrics.records import Array, Difference, Estimate
 
 _FEWEST_DRAWS, _MOST_DRAWS = 500, 2000
 _BLOCK = 2_000_000  # weights in memory at once
+FEWEST_FOR_A_SPREAD = 5  # patients
 _FEWEST_IN_A_GROUP = 3  # patients, for a paired test
+_LEAST_TAIL = 0.005  # in a tiny cohort the prior gives the width, and the last few draws only noise
 _ROUNDING = 1e-9  # a spread of less than this share of a figure is none
 
 
@@ -42,7 +44,7 @@ class Metric:
     value: float
     resampled: Statistic
     sizes: Array | None = None  # how much each row counts, if not all alike
-    fewest_patients: int = 2  # for an interval
+    needs_spread: bool = False  # whether its prior is scaled to the spread of the rows
     strata: int = 1  # classes that each have a mean of their own
     is_count: bool = False  # whether it counts the rows that are right
     groups: tuple[Array, ...] = ()  # masks of rows; a paired test rests on the smallest
@@ -88,6 +90,7 @@ class Bootstrap:
             return Estimate(metric.value, note=reason)
         freedom, widening = self._small_sample(metric)
         tail = ndtr(stdtrit(freedom, 0.025) * widening)  # 2.5% in a large cohort, else less
+        tail = tail if metric.needs_spread else max(tail, _LEAST_TAIL)
         low, high = np.quantile(self.resample(metric.resampled), [tail, 1 - tail]).tolist()
         if not high - low > _ROUNDING * abs(metric.value):
             return Estimate(metric.value, note="it is the same for every patient")
@@ -120,7 +123,7 @@ class Bootstrap:
         return freedom, (1 + (metric.strata + 1) / freedom) ** 0.5
 
     def _too_few(self, metric: Metric) -> str:
-        fewest = metric.fewest_patients
+        fewest = FEWEST_FOR_A_SPREAD if metric.needs_spread else 2
         return f"fewer than {fewest} patients" * (self._patients_among(metric.sizes) < fewest)
 
     def _patients_among(self, rows: Array | None) -> int:

@@ -7,8 +7,7 @@ from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 
 from snugfit.slides.metrics import weighted
-from snugfit.slides.metrics.bootstrap import Bootstrap, Draws
-from snugfit.slides.metrics.means import FEWEST_FOR_A_SPREAD
+from snugfit.slides.metrics.bootstrap import FEWEST_FOR_A_SPREAD, Bootstrap, Draws
 from snugfit.slides.metrics.records import Array, Curve, Estimate
 
 BINS = 10

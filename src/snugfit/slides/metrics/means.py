@@ -9,7 +9,6 @@ from snugfit.slides.metrics.records import Array
 JEFFREYS = 0.5, 0.5
 OUTLIERS = 0.25, 0.25  # patients, so far below and above the mean:
 DEVIATIONS = np.array([-3.0, 3.0])
-FEWEST_FOR_A_SPREAD = 5  # patients
 
 
 def proportion(is_so: Array, among: Array | None = None) -> Metric:
@@ -42,4 +41,4 @@ def measurement(
     def resampled(draws: Draws) -> Array:
         return weighted.mean(all_values, draws.with_prior(OUTLIERS), all_sizes)
 
-    return Metric(mean, resampled, sizes, FEWEST_FOR_A_SPREAD)
+    return Metric(mean, resampled, sizes, needs_spread=True)

@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score
 
 from snugfit.slides.metrics import weighted
 from snugfit.slides.metrics.bootstrap import Bootstrap, Draws, Metric, Statistic
-from snugfit.slides.metrics.means import DEVIATIONS, FEWEST_FOR_A_SPREAD, OUTLIERS, measurement
+from snugfit.slides.metrics.means import DEVIATIONS, OUTLIERS, measurement
 from snugfit.slides.metrics.predictions import Column, Metrics, Predictions, Thresholds
 from snugfit.slides.metrics.records import Array, Curve
 
@@ -80,4 +80,4 @@ class Regression(Predictions):
 
 
 def _metric(value: float, resampled: Statistic) -> Metric:
-    return Metric(float(value), resampled, fewest_patients=FEWEST_FOR_A_SPREAD)
+    return Metric(float(value), resampled, needs_spread=True)
