@@ -29,9 +29,9 @@ def info(options: Namespace) -> None:
     levels = [level.size for level in header.levels]
     if options.json:
         found = {"width": width, "height": height, "mpp": mpp, "bits": header.bits}
-        found |= {"channels": header.labels}
         area = header.bounds or (0, 0, width, height)
-        print(json.dumps(found | {"format": header.format, "levels": levels, "bounds": area}))
+        layout = {"format": header.format, "levels": levels, "bounds": area}
+        print(json.dumps(found | layout | {"channels": header.labels}))
         return
     print(f"format  {header.format}\nsize    {width} x {height}")
     print(f"scale   {f'{mpp:.4g} microns per pixel' if mpp else 'not stated'}")

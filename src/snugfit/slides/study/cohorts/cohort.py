@@ -83,9 +83,9 @@ def open_cohort(
 ) -> Cohort:
     """Checks the slides, or with `features` those, which have to be of `kind` if that is given."""
     if features and trained:  # the slides are only looked at, so their scale need not suit the run
-        own, trained = trained.reading, None
+        usual, trained = trained.reading, None
         reading = reading._replace(
-            bits=reading.bits or own.bits, channels=reading.channels or own.channels
+            bits=reading.bits or usual.bits, channels=reading.channels or usual.channels
         )
     checked = check_slides(
         sheet,
@@ -122,7 +122,7 @@ def disagreements(
 ) -> Iterator[str]:
     """Yields a message for each patient whose slides have different labels."""
     for bag, shared in zip(bags, shared_truth(truth, bags), strict=True):
-        for at in np.flatnonzero(np.isnan(shared) & ~np.isnan(truth[bag]).all(0)):
+        for at in np.flatnonzero(np.isnan(shared) & ~np.isnan(truth[bag]).all(0)).tolist():
             numbers = ", ".join(str(number) for number in sorted(rows[n].number for n in bag))
             patient = rows[bag[0]].patient
             yield f"patient {patient!r} has more than one {columns[at]}, in rows {numbers}"

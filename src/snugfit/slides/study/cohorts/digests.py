@@ -38,7 +38,8 @@ def _of_pixels(header: Header) -> str:
     cells, digest = scaled(header, size), hashlib.sha256(repr(header.size).encode())
     for y in range(0, height, _PIECE):
         for x in range(0, width, _PIECE):
-            digest.update(cells.read(Rect(x, y, min(_PIECE, width - x), min(_PIECE, height - y))))
+            piece = Rect(x, y, min(_PIECE, width - x), min(_PIECE, height - y))
+            digest.update(cells.read(piece).data)
     return digest.hexdigest()
 
 

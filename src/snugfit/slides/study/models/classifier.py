@@ -122,7 +122,7 @@ class Classifier(PatchEncoder):
             source, tissue = slide, slide.coverage(*grid)
         return source, torch.from_numpy(tissue)[None, None]
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, pixels: Tensor, tissue: Tensor | None = None, want: str = "outputs", **others: Tensor
     ) -> Tensor:
         """Returns one row of outputs for the slides of `inputs` together.

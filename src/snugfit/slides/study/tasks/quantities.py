@@ -128,7 +128,8 @@ class Survival(Target):
         log_hazards = outputs[:, :1] + outputs[:, 1:]
         at_its_time = log_hazards.gather(1, (time > ends).sum(1, keepdim=True))[:, 0]
         hazards = log_hazards.clamp(max=_LARGEST_LOG_HAZARD).exp()
-        return (hazards * exposure).sum(1) - event * at_its_time
+        expected: Tensor = (hazards * exposure).sum(1)
+        return expected - event * at_its_time
 
     def prediction(self, outputs: Array) -> Array:
         return np.asarray(outputs[..., :1] + outputs[..., 1:].mean(-1, keepdims=True))

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -65,10 +66,11 @@ def new_optimizer(
     trained: list[nn.Parameter] = [p for p in model.parameters() if p.requires_grad]
     if not samples:
         return torch.optim.Adam(trained, lr)
-    head = {"params": [model.head.weight], "weight_decay": 2 * penalty(model, samples)}
-    return torch.optim.Adam(
-        [head, {"params": [p for p in trained if p is not model.head.weight]}], lr
-    )
+    groups: list[dict[str, Any]] = [
+        {"params": [model.head.weight], "weight_decay": 2 * penalty(model, samples)},
+        {"params": [p for p in trained if p is not model.head.weight]},
+    ]
+    return torch.optim.Adam(groups, lr)
 
 
 def rate(step: int, steps: int) -> float:
