@@ -85,10 +85,11 @@ def test_a_run_learns_and_keeps_patients_apart(folder):
 
 
 def test_an_export_predicts_and_is_scored_as_scikit_learn_does(folder, tmp_path):
-    assert segment("export", folder / "run", "--output", export := tmp_path / "a.safetensors") == 0
+    export = tmp_path / "a.safetensors"
+    assert segment("export", folder / "run", "--output", export) == 0
     for private in b"patient-", b"slide-", b".png", bytes(folder.parent):
         assert private not in export.read_bytes()
-    lines = [f"{add_slide(tmp_path, n)},{n},{'AB'[n % 2]}" for n in range(20, 24)]
+    lines = [f"{add_slide(tmp_path, n)},{n // 2},{'AB'[n % 2]}" for n in range(20, 24)]
     paths = sorted(tmp_path.glob("slide-*"))
     assert segment("predict", export, *paths, tmp_path / "gone.svs", "--output", tmp_path) == 1
     found = np.stack([tifffile.imread(it) for it in sorted(tmp_path.glob("*.labels.ome.tif"))])
@@ -97,12 +98,17 @@ def test_an_export_predicts_and_is_scored_as_scikit_learn_does(folder, tmp_path)
     lines[0], truth[0] = lines[0].replace("20.png", "slide-20.labels.geojson"), found[0]
     sheet = write_sheet(tmp_path / "external.csv", "patient,site", *lines)
     moved = shutil.copytree(folder / "run", tmp_path / "moved")
-    assert segment("evaluate", moved, sheet, "--output", tmp_path / "out", "--by", "site") == 0
+    options = "--output", tmp_path / "out", "--by", "site", "--compare", export
+    assert segment("evaluate", moved, sheet, *options) == 0
     figures = json.loads((tmp_path / "out/results.json").read_text())
-    for own, rows in (figures, np.s_[:]), (figures["by"]["site"]["B"], np.s_[1::2]):
+    for own, rows in (
+        (figures["patients"], np.s_[:]),
+        (figures["slides"]["by"]["site"]["B"], np.s_[1::2]),
+    ):
         want = f1_score(truth[rows].ravel(), found[rows].ravel(), labels=[1, 2], average="macro")
         assert own["figures"]["dice"]["value"] == pytest.approx(want)
     assert figures["dice"] > 0.85
+    assert (figures["patients"]["rows"], figures["slides"]["comparison"]["dice"]["value"]) == (2, 0)
     assert (tmp_path / "out/report.html").exists()
 
 

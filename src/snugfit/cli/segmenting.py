@@ -76,6 +76,7 @@ def _add_evaluation(parser: Any) -> None:
     add("--output", metavar="FOLDER", type=path, help="default: RUN-on-SHEET, by their names")
     meaning = "also give figures for each of its values, such as sites; may be repeated"
     add("--by", action="append", default=[], metavar="COLUMN", help=meaning)
+    add("--compare", metavar="RUN", type=path, help="test the differences from another run")
     add("--split", type=str.lower, choices=["train", "valid", "test"], help="use only these rows")
     meaning = "IDs that training had too are other people"
     add("--different-patients", action="store_true", help=meaning)

@@ -44,8 +44,9 @@ def evaluate(options: Namespace) -> None:
             *(options.sheet, output, reading_of(options), None, options.by),
             *(options.split, options.patient_column, options.different_patients),
         )
+        runs = [run, open_run(options.compare)] if options.compare else [run]
         meanings = options.rename or (), options.unannotated
-        evaluation.evaluate(run, request, *meanings, hardware_of(options), speaker(world), world)
+        evaluation.evaluate(runs, request, *meanings, hardware_of(options), speaker(world), world)
 
 
 def predict(options: Namespace) -> int:

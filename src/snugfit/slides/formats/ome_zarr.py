@@ -94,10 +94,8 @@ class Multiscale:
             _axis_name(axis): _MICRONS.get(axis.get("unit", ""), 0) * prod(f[at] for f in factors)
             for at, axis in enumerate(self._axes)
         }
-        is_stated = factors and min(microns["x"], microns["y"]) > 0
-        return (
-            (microns["x"], microns["y"]) if is_stated and not is_print_size(microns["x"]) else None
-        )
+        scale = microns["x"], microns["y"]
+        return scale if factors and min(scale) > 0 and not is_print_size(scale[0]) else None
 
 
 class OmeZarr:
@@ -115,13 +113,11 @@ class OmeZarr:
 
     def find(self, scene: int | None) -> int:
         """Returns the number of the image that is a scene. Labels and overviews are none."""
-        numbers = range(len(self._images))
+        scenes = list(range(len(self._images)))
         if "plate" not in _metadata(self._root):  # whose thousands of fields are all scenes
-            scans = [at for at in numbers if not is_named_as_associated(self.multiscale(at).name)]
-            numbers = scans or numbers  # type: ignore[assignment]
-        return numbers[
-            chosen_scene(len(numbers), lambda at: self.multiscale(numbers[at]).size, scene)
-        ]
+            scans = [at for at in scenes if not is_named_as_associated(self.multiscale(at).name)]
+            scenes = scans or scenes
+        return scenes[chosen_scene(len(scenes), lambda at: self.multiscale(scenes[at]).size, scene)]
 
     def describe(self, scene: int | None, bits: int | None, choice: Choice) -> Header:
         multiscale = self.multiscale(number := self.find(scene))

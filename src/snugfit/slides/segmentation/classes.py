@@ -14,8 +14,18 @@ MOST_CLASSES = 64
 
 _LABELS = {"background": BACKGROUND, REGION: BACKGROUND, "ignore": IGNORED}
 _USUAL = {UNCLASSIFIED: "foreground", UNANNOTATED: SKIP, "region*": REGION}
-_COLOURS = [(200, 0, 0), (0, 150, 60), (30, 90, 255), (255, 170, 0), (0, 190, 200), (150, 0, 200)]
-_COLOURS += [(120, 80, 30), (255, 90, 180), (150, 200, 0), (0, 50, 120)]
+_COLOURS = {
+    "red": (200, 0, 0),
+    "green": (0, 150, 60),
+    "blue": (30, 90, 255),
+    "orange": (255, 170, 0),
+    "cyan": (0, 190, 200),
+    "purple": (150, 0, 200),
+    "brown": (120, 80, 30),
+    "pink": (255, 90, 180),
+    "lime": (150, 200, 0),
+    "navy": (0, 50, 120),
+}
 
 
 class ClassRules:
@@ -57,5 +67,9 @@ class ClassRules:
         return np.array([labels[it] for it in meanings], np.uint8)
 
 
+def colour_name(label: int) -> str:
+    return list(_COLOURS)[(label - 1) % len(_COLOURS)]
+
+
 def colour_of(label: int) -> tuple[int, int, int]:
-    return _COLOURS[(label - 1) % len(_COLOURS)]
+    return _COLOURS[colour_name(label)]

@@ -30,7 +30,7 @@ _MASKS = 12
 
 
 def evaluate(
-    run: SegmentationRun,
+    runs: Sequence[SegmentationRun],
     request: Request,
     renamed: Sequence[str],
     unannotated: str | None,
@@ -38,34 +38,46 @@ def evaluate(
     say: Callable[[str], None],
     world: World,
 ) -> None:
-    """Writes the run's figures. `renamed` adds to its rules, and `unannotated` replaces its own."""
+    """Writes the figures of the first run, and its differences from the second, if there is one.
+
+    `renamed` adds to the first run's rules for annotations, and `unannotated` replaces its own.
+    """
     check_output_folder(request.output)
-    settings, name = run.settings, str(run.path)
+    run, settings = runs[0], runs[0].settings
+    if runs[-1].classes != run.classes:
+        raise InputError(f"--compare {runs[-1].path}: it predicts other classes")
     rows, problems, notes = rows_of(request, settings.patient_column, (), [COLUMN])
     rules = ClassRules([*settings.rename, *renamed], unannotated or settings.unannotated)
-    cohort = open_cohort(request.sheet, rows, request.reading, rules, problems, run.trained())
-    problems += _unknown_classes(cohort, run.classes)
-    problems += leaks(run.seen, rows, cohort.records, name, request.different_patients)
+    cohorts, cautions = [], list[str]()
+    for each in runs:  # which may read the slides at another scale
+        name, trained = str(each.path), each.trained()
+        cohorts.append(open_cohort(request.sheet, rows, request.reading, rules, problems, trained))
+        problems += _unknown_classes(cohorts[-1], run.classes)
+        problems += leaks(each.seen, rows, cohorts[-1].records, name, request.different_patients)
+        cautions += [it for it in unchecked(each.seen, rows, name) if it not in cautions]
     refuse(f"{request.sheet} cannot be evaluated yet", problems)
     say("\n".join(notes := [f"slides: {len(rows)}", *notes]))
-    cautions = list(unchecked(run.seen, rows, name))
     for caution in cautions if world.is_main_rank else ():
         warnings.warn(caution, stacklevel=1)
-    split, members = request.split or "external", range(len(rows))
-    (comparison,) = results.compare(run, cohort, {split: members}, hardware, world)
+    cohort, split, members = cohorts[0], request.split or "external", range(len(rows))
+    comparison, *rival = (
+        results.compare(*pair, {split: members}, hardware, world)[0]
+        for pair in zip(runs, cohorts, strict=True)
+    )
     if not world.is_main_rank:
         return
-    result = comparison.result(by := columns_of(rows, request.by))
-    figures = {MARK: VERSION} | results.as_json(result) | {"warnings": cautions}
+    found = comparison.results(by := columns_of(rows, request.by), rival[0] if rival else None)
+    figures = {MARK: VERSION} | results.as_json(found) | {"warnings": cautions}
     write_text(request.output / "results.json", json.dumps(figures, indent=1))
     write_text(request.output / "slides.csv", "".join([results.HEADER, *comparison.lines()]))
-    say("\n".join(describe([result])))
+    say("\n".join(describe(found)))
     own = {"Renamed": ", ".join(renamed), "Unannotated areas": unannotated}
     page = report.Report(
         title=f"Evaluation of {run.path.absolute().name} on {request.sheet.name}",
         cohort=results.members(cohort, [split] * len(rows), by),
-        results=[result],
+        results=found,
         errors=comparison.worst_errors(),
+        errors_caption=comparison.caption,
         masks=[_preview(cohort, at, run) for at in members[:: -(-len(rows) // _MASKS)]],
         settings=results.methods(run) | {f"{k}, in this cohort": v for k, v in own.items() if v},
         notes=[*notes, *cautions, *[SAME_IDS] * request.different_patients],

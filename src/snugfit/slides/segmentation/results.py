@@ -12,7 +12,7 @@ from snugfit.distributed.group.world import World
 from snugfit.runner import Runner
 from snugfit.slides import metrics, report
 from snugfit.slides.segmentation import previews
-from snugfit.slides.segmentation.classes import colour_of
+from snugfit.slides.segmentation.classes import colour_name
 from snugfit.slides.segmentation.cohort import AnnotatedCohort
 from snugfit.slides.segmentation.label_image import IGNORED, LabelImage, histogram, pieces
 from snugfit.slides.segmentation.prediction import segmented
@@ -36,10 +36,41 @@ class Comparison:
     record: metrics.Segmentation
     thumbnails: list[bytes]  # of the predictions, compressed
 
-    def result(self, by: Mapping[str, Sequence[str]] = {}, caveat: str = "") -> report.Result:
-        parts = {name: metrics.score_by(self.record, values) for name, values in by.items()}
-        scores = metrics.score(self.record)
-        return report.Result("label", self.split, "slides", scores, parts, caveat=caveat)
+    def results(
+        self,
+        by: Mapping[str, Sequence[str]] = {},
+        rival: "Comparison | None" = None,
+        caveat: str = "",
+    ) -> list[report.Result]:
+        """Returns the figures for slides and then, if any has several, for patients."""
+        found, records = [], {"slides": self.record, "patients": self.record.per_patient()}
+        for unit, record in list(records.items())[
+            : 1 + (len(records["patients"]) < len(self.record))
+        ]:
+            is_pooled, parts, paired = unit == "patients", {}, dict[str, Any]()
+            for name, values in by.items():
+                own = metrics.per_patient_values(self.record, values) if is_pooled else values
+                parts[name] = metrics.score_by(record, own)
+            if rival:
+                theirs = rival.record.per_patient() if is_pooled else rival.record
+                paired = {
+                    "comparison": metrics.compare(record, theirs),
+                    "other": rival.run.path.name,
+                }
+            scores = metrics.score(record)
+            found.append(
+                report.Result("label", self.split, unit, scores, parts, caveat=caveat, **paired)
+            )
+        return found
+
+    @property
+    def caption(self) -> str:
+        named = [*enumerate(self.run.classes)][1:]
+        colours = ", ".join(f"{name} is {colour_name(label)}" for label, name in named)
+        return (
+            f"Of the {self.split} slides, with the annotation on the left and the prediction on "
+            f"the right. Here and in the masks, {colours}, and what is ignored is grey."
+        )
 
     def lines(self) -> list[str]:
         """Returns a line for each slide and class, of the columns of `HEADER`."""
@@ -63,7 +94,7 @@ class Comparison:
             predicted = np.frombuffer(zlib.decompress(self.thumbnails[place]), np.uint8)
             picture = previews.side_by_side(slide, truth, predicted.reshape(-1, columns))
             dice = self.record.take([place]).headline() or 0
-            facts = {"Dice": f"{dice:.3f}", "left": "annotated", "right": "predicted"}
+            facts = {"Dice": f"{dice:.3f}"}
             pictures.append(report.Picture(self.cohort.rows[at].slide, picture, facts))
         return pictures
 
@@ -109,10 +140,15 @@ def confusion(truth: Truth, predicted: LabelImage, classes: int) -> NDArray[np.i
     return counts.reshape(-1, classes)[:classes]  # type: ignore[no-any-return]
 
 
-def as_json(result: report.Result) -> dict[str, Any]:
-    dice = result.scores.figures["dice"]
-    found = {"dice": dice.value, "dice_95": [dice.low, dice.high], **metrics.as_json(result.scores)}
-    return found | ({"by": metrics.as_json(result.by)} if result.by else {})
+def as_json(results: Sequence[report.Result]) -> dict[str, Any]:
+    """Returns the figures of one split. At the top is the Dice over all pixels."""
+    dice = results[0].scores.figures["dice"]
+    found: dict[str, Any] = {"dice": dice.value, "dice_95": [dice.low, dice.high]}
+    for unit, result in ("slides", results[0]), ("patients", results[-1]):
+        more = {"by": result.by, "comparison": result.comparison}
+        found[unit] = metrics.as_json(result.scores)
+        found[unit] |= {name: metrics.as_json(it) for name, it in more.items() if it}
+    return found
 
 
 def members(
@@ -131,13 +167,11 @@ def members(
 
 def methods(run: SegmentationRun) -> dict[str, Any]:
     """Returns the settings that a methods section needs."""
-    settings, named = run.settings, [*enumerate(run.classes)][1:]
+    settings = run.settings
     is_whole, is_random = settings.region == "whole", settings.weights == "none"
     found = {
         "Task": "segmentation",
-        "Classes, and their colours": "; ".join(
-            f"{name} (#{bytes(colour_of(at)).hex()})" for at, name in named
-        ),
+        "Classes": ", ".join(run.classes),
         "Renamed": ", ".join(settings.rename),
         "Unannotated areas": settings.unannotated,
         "Encoder": f"{settings.model}, up to a stride of {settings.stride}, with frozen BatchNorm",

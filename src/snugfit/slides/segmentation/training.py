@@ -91,19 +91,21 @@ def finish(
     comparisons = results.compare(run, study.cohort, held_out, hardware, world)
     if not world.is_main_rank:
         return
-    found = [it.result(caveat=_FLATTERS * (it.split == "valid")) for it in comparisons]
+    found = {it.split: it.results(caveat=_FLATTERS * (it.split == "valid")) for it in comparisons}
     lines = [results.HEADER, *(line for it in comparisons for line in it.lines())]
     write_text(run.path / "slides.csv", "".join(lines))
-    figures = {result.split: results.as_json(result) for result in found}
+    figures = {split: results.as_json(own) for split, own in found.items()}
     write_text(run.path / "results.json", json.dumps(figures, indent=1))
-    say("\n".join(describe(found)) or "There is no Dice, since no slide validates or tests.")
+    told = (line for own in found.values() for line in describe(own))
+    say("\n".join(told) or "There is no Dice, since no slide validates or tests.")
     names = [row.slide for row in study.cohort.rows]
     page = report.Report(
         title=f"Run {run.path.absolute().name}",
         cohort=results.members(study.cohort, study.splits),
-        results=found[::-1],
+        results=[result for own in reversed(found.values()) for result in own],
         learning=learning_curves(run.path, _steps_per_epoch(run, study)),
         errors=comparisons[-1].worst_errors() if comparisons else [],
+        errors_caption=comparisons[-1].caption if comparisons else "",
         masks=list(map(report.Picture, names, preview_paths(run))),
         settings=results.methods(run),
         notes=study.describe(),
