@@ -1,6 +1,7 @@
 """Compares a model's segmentation of whole slides with their annotations, and reports on it."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,25 +44,32 @@ class Comparison:
         caveat: str = "",
     ) -> list[report.Result]:
         """Returns the figures for slides and then, if any has several, for patients."""
-        found, records = [], {"slides": self.record, "patients": self.record.per_patient()}
-        for unit, record in list(records.items())[
-            : 1 + (len(records["patients"]) < len(self.record))
-        ]:
-            is_pooled, parts, paired = unit == "patients", {}, dict[str, Any]()
-            for name, values in by.items():
-                own = metrics.per_patient_values(self.record, values) if is_pooled else values
-                parts[name] = metrics.score_by(record, own)
+        found, has_several = [], len({*self.record.patients}) < len(self.record)
+        for unit in ("slides", "patients") if has_several else ("slides",):
+            record, paired = self._by(unit), dict[str, Any]()
+            parts = {
+                name: metrics.score_by(record, self._values(unit, it)) for name, it in by.items()
+            }
             if rival:
-                theirs = rival.record.per_patient() if is_pooled else rival.record
-                paired = {
-                    "comparison": metrics.compare(record, theirs),
-                    "other": rival.run.path.name,
-                }
-            scores = metrics.score(record)
+                paired["comparison"] = metrics.compare(record, rival._by(unit))
+                paired["other"] = rival.run.path.name
+            figures = metrics.score(record), parts
             found.append(
-                report.Result("label", self.split, unit, scores, parts, caveat=caveat, **paired)
+                report.Result("label", self.split, unit, *figures, caveat=caveat, **paired)
             )
         return found
+
+    def _by(self, unit: str) -> metrics.Segmentation:
+        return self.record if unit == "slides" else self.record.per_patient()
+
+    def _values(self, unit: str, column: Sequence[str]) -> Sequence[str]:
+        """Returns a column, such as the site, for slides or patients. A patient may have two."""
+        if unit == "slides":
+            return column
+        own = defaultdict(set)
+        for patient, value in zip(self.record.patients, column, strict=True):
+            own[patient].add(value)
+        return [" + ".join(sorted(own[patient])) for patient in self._by(unit).patients]
 
     @property
     def caption(self) -> str:
