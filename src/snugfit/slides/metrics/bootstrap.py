@@ -47,7 +47,7 @@ class Metric:
     needs_spread: bool = False  # whether its prior is scaled to the spread of the rows
     strata: int = 1  # classes that each have a mean of their own
     is_count: bool = False  # whether it counts the rows that are right
-    groups: tuple[Array, ...] = ()  # masks of rows; a paired test rests on the smallest
+    groups: tuple[Array, ...] = ()  # masks of rows, whose sizes limit a paired test
 
 
 def average(metrics: Sequence[Metric], strata: int = 1) -> Metric:
@@ -61,8 +61,7 @@ def average(metrics: Sequence[Metric], strata: int = 1) -> Metric:
     sizes = [it.sizes / it.sizes.sum() for it in metrics if it.sizes is not None]
     value = float(np.mean([metric.value for metric in metrics]))
     all_sizes = np.sum(sizes, 0) if sizes else None
-    # `strata` already allows for the sizes of the classes.
-    groups = tuple(group for metric in metrics for group in metric.groups if strata == 1)
+    groups = tuple(group for metric in metrics for group in metric.groups)
     mean = replace(metrics[0], value=value, resampled=resampled)
     return replace(mean, sizes=all_sizes, strata=strata, groups=groups)
 
@@ -78,11 +77,11 @@ class Bootstrap:
         self._weights = np.random.default_rng(0).standard_exponential((self.patients, draws))
         self._blocks = -(-rows * draws // _BLOCK)
 
-    def resample(self, statistic: Statistic, seed: int = 1, has_prior: bool = True) -> Array:
+    def resample(self, statistic: Statistic, seed: int = 1, prior_share: float = 1) -> Array:
         """Returns the statistic of each draw. `seed` changes only the prior's weights."""
         rng, rows = np.random.default_rng(seed), self.patient_of_row
         blocks = np.array_split(self._weights, self._blocks, axis=1)
-        draws = (Draws(it[rows], len(rows) / self.patients, rng, has_prior) for it in blocks)
+        draws = (Draws(it[rows], len(rows) / self.patients, rng, prior_share) for it in blocks)
         return np.concatenate([*map(statistic, draws)])
 
     def estimate(self, metric: Metric) -> Estimate:
@@ -99,18 +98,22 @@ class Bootstrap:
     def difference(self, first: Metric, second: Metric) -> Difference:
         """Returns a paired t-test, with the standard error of the draws' differences."""
         value, pair = first.value - second.value, (first.value, second.value)
-        rarest = min(map(self._patients_among, first.groups), default=self.patients)
-        few_in_a_group = f"fewer than {_FEWEST_IN_A_GROUP} patients of some outcome"
-        if reason := self._too_few(first) or few_in_a_group * (rarest < _FEWEST_IN_A_GROUP):
+        sizes = np.array([*map(self._patients_among, first.groups)] or [self.patients])
+        if first.strata > 1:  # a mean of classes is as sure as if each had their harmonic mean
+            effective, is_thin = len(sizes) ** 2 / (1 / sizes).sum(), False
+        else:
+            effective, is_thin = 2 * sizes.min(), sizes.min() < _FEWEST_IN_A_GROUP
+        thin = f"fewer than {_FEWEST_IN_A_GROUP} patients of some outcome" if is_thin else ""
+        if reason := self._too_few(first) or thin:
             return Difference(value, None, None, reason, None, *pair)
-        # A count rests on the few rows where the models disagree, so it needs its prior. In other
-        # metrics that would drown the small, steady difference between two similar models.
-        pairs = enumerate((first, second), 1)
-        ours, theirs = (self.resample(it.resampled, seed, first.is_count) for seed, it in pairs)
+        # A count rests on the few rows where the models disagree, so each class needs a whole
+        # prior. In other metrics that would drown a small, steady difference between two models.
+        pairs, share = enumerate((first, second), 1), first.strata * first.is_count
+        ours, theirs = (self.resample(it.resampled, seed, share) for seed, it in pairs)
         error = float(np.std(ours - theirs))
         if not error > _ROUNDING * abs(first.value):
             return Difference(value, None, None, "it is the same for every patient", None, *pair)
-        freedom, widening = self._small_sample(first, 2 * rarest)
+        freedom, widening = self._small_sample(first, effective)
         margin = float(stdtrit(freedom, 0.975)) * error * widening
         p_value = 2 * float(stdtr(freedom, -abs(value) / (error * widening)))
         return Difference(value, value - margin, value + margin, "", p_value, *pair)

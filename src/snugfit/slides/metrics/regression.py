@@ -74,7 +74,8 @@ class Regression(Predictions):
 
         def spearman(draws: Draws) -> Array:
             weights = draws.with_prior(_PRIOR)
-            return weighted.correlation(*(weighted.ranks(it, weights) for it in (x, y)), weights)
+            first, second = (weighted.ranks(it, weights) for it in (x, y))
+            return weighted.correlation(first, second, weights)
 
         return {"pearson": _metric(r, pearson), "spearman": _metric(rho, spearman)}
 

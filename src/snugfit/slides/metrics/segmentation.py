@@ -40,11 +40,12 @@ class Segmentation(Predictions):
 
     def details(self, thresholds: Thresholds, bootstrap: Bootstrap) -> dict[str, Any]:
         details = {"classes": [*self.classes], "confusion": self.confusion.sum(0).tolist()}
-        per_class, row_dice = {}, {}
+        per_class: dict[str, Metrics] = {}
+        row_dice = {}
         for at, name in [*enumerate(self.classes)][1:]:
             both, total = self._areas(at)
             row_dice[name] = 2 * both[total > 0] / total[total > 0]
-            per_class[name] = self._of_class(at) or {"dice": _ABSENT}
+            per_class[name] = {"dice": _ABSENT, **self._of_class(at)}
         return details | {
             "row_dice": row_dice,
             "per_class": per_class if len(per_class) > 1 else {},

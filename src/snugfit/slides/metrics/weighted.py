@@ -20,7 +20,7 @@ def totals(group_of_row: Array, groups: int, weights: Array, factors: Array | No
 
 def mean(values: Array, weights: Array, sizes: Array | None = None) -> Array:
     sizes = np.ones(len(values)) if sizes is None else sizes
-    return (values * sizes) @ weights / (sizes @ weights)  # type: ignore[no-any-return]
+    return (values * sizes) @ weights / (sizes @ weights)
 
 
 def ranks(values: Array, weights: Array) -> Array:

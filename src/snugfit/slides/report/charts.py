@@ -11,6 +11,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
 from snugfit.slides.metrics import Scores
@@ -36,7 +37,7 @@ _STYLE = {
     "axes.edgecolor": "#5f6b7c",
     "xtick.color": "#5f6b7c",
     "ytick.color": "#5f6b7c",
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "lines.linewidth": 1.7,
     "lines.markersize": 4,
 }
@@ -139,8 +140,8 @@ def _kaplan_meier(scores: Scores) -> Iterator[Chart]:
         curve, colour = group.survival, COLOURS[at]
         axes.plot(curve.x, curve.y, drawstyle="steps-post")
         if curve.low is not None and curve.high is not None:
-            band = (_thinned(it) for it in (curve.x, curve.low, curve.high))
-            axes.fill_between(*band, step="post", color=colour, alpha=0.13, linewidth=0)
+            x, low, high = (_thinned(it) for it in (curve.x, curve.low, curve.high))
+            axes.fill_between(x, low, high, step="post", color=colour, alpha=0.13, linewidth=0)
         censored = _thinned(np.unique(group.time[~group.event]), 150)
         heights = curve.y[np.searchsorted(curve.x, censored, "right") - 1]
         axes.plot(censored, heights, "|", color=colour, markersize=6, markeredgewidth=0.8)
@@ -182,7 +183,7 @@ def _dice(scores: Scores) -> Iterator[Chart]:
     if not (shown := dict(found[: len(COLOURS)])):
         return
     axes = _axes("Dice", "Number")
-    axes.hist([*shown.values()], np.linspace(0, 1, 21), stacked=True, edgecolor="white")
+    axes.hist([*shown.values()], bins=20, range=(0, 1), stacked=True, edgecolor="white")
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     yield _chart("Spread of Dice", axes, [*shown], "A class counts where either mask has it.")
 
@@ -198,7 +199,8 @@ def _left_out(curves: Mapping[str, Curve]) -> str:
 
 
 def _thinned(values: np.ndarray, most: int = _MOST_POINTS) -> np.ndarray:
-    return values[np.linspace(0, len(values) - 1, min(most, len(values))).round().astype(int)]
+    places = np.linspace(0, len(values) - 1, min(most, len(values)))
+    return np.asarray(values[places.round().astype(int)])
 
 
 def _ring(axes: Axes, x: Any, y: Any, colour: Any) -> None:
