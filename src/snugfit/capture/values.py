@@ -13,6 +13,7 @@ from snugfit.errors import ExactnessWarning
 from snugfit.graph import Kind, Site
 
 _NOWHERE = Site()
+_ACTIVATION, _PAGED = Kind.ACTIVATION, Kind.PAGED  # an enum is slow to look its members up
 
 
 class Value:
@@ -45,7 +46,7 @@ class Value:
 
     @property
     def external(self) -> bool:
-        return self.kind is not Kind.ACTIVATION and self.kind is not Kind.PAGED
+        return self.kind is not _ACTIVATION and self.kind is not _PAGED
 
     @property
     def is_kept(self) -> bool:
@@ -138,7 +139,7 @@ class Slot:
 
     @property
     def is_page(self) -> bool:
-        return self.value.kind is Kind.PAGED
+        return self.value.kind is _PAGED
 
     def placeholders(self) -> list[Tensor]:
         return [tensor for ref in self.tensors if (tensor := ref()) is not None]

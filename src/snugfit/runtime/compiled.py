@@ -79,6 +79,13 @@ def pieces_of(call: Call) -> list[Piece]:
     return [used[0] for used in call.inputs if used]
 
 
+@dataclass(frozen=True, slots=True)
+class _LoopKey:
+    loop: Loop
+    # Of each op: its rule and its buffers. They are slow to hash, and quick to compare.
+    ops: tuple[Hashable, ...] = field(hash=False)
+
+
 @dataclass(slots=True)
 class _CachedLoop:
     step: int  # the last one that ran it
@@ -94,13 +101,14 @@ class LoopCache:
     """
 
     def __init__(self) -> None:
-        self._loops: OrderedDict[Hashable, _CachedLoop] = OrderedDict()
+        self._loops: OrderedDict[_LoopKey, _CachedLoop] = OrderedDict()
         self.nbytes = 0
 
     def compiler(self, flow: Dataflow, loop: Loop, step: int, limit: int) -> Compiler:
         """Returns a function that compiles a tile, and caches it if that stays within `limit`."""
         ops = flow.graph.ops
-        key = loop, *[(flow.access[op], flow.operands[op], ops[op].writes) for op in loop.ops]
+        rules = [(flow.access[op], flow.operands[op], ops[op].writes) for op in loop.ops]
+        key = _LoopKey(loop, tuple(rules))
         if cached := self._loops.pop(key, None):
             self._loops[key] = cached
         entry = cached or _CachedLoop(step)
