@@ -17,8 +17,8 @@ from slide_files import PINK, PURPLE, glass, stained, write_ome
 from studies import column, rows_of, run, save_for_timm, write_sheet
 
 import snugfit
+from snugfit.slides.study import extraction
 from snugfit.slides.study.cohorts import digests, opening
-from snugfit.slides.study.features import extraction
 
 ENCODER = "--model", "secret-folder", "--mpp", 2
 

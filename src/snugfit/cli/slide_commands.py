@@ -45,7 +45,7 @@ def info(options: Namespace) -> None:
 
 
 def features(options: Namespace) -> None:
-    from snugfit.slides.study.features.extraction import extract
+    from snugfit.slides.study.extraction import extract
 
     world = join_world(options)
     with world.sharing_errors("the end of the features"):

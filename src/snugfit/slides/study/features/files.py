@@ -42,13 +42,13 @@ class FeatureKind(NamedTuple):
         """Returns how these differ from the `other` features, if that is known."""
         has_same_weights = self.digest and self.digest == other.digest
         if self.encoder != other.encoder and not has_same_weights:
-            return f"from another encoder: {self._name}, not {other._name}"
+            return f"from another encoder: {self.origin}, not {other.origin}"
         if self.width != other.width:
             return f"from another encoder: {self.width} numbers for each patch, not {other.width}"
         if self.patch and other.patch and self.patch != other.patch:
             return f"at another scale: patches of {self.patch} pixels, not {other.patch}"
         if self.digest != other.digest:
-            return f"from another encoder: {self._name}, with other weights or normalisation"
+            return f"from another encoder: {self.origin}, with other weights or normalisation"
         is_stated = self.digest or (self.mpp and other.mpp)
         if is_stated and not is_same_scale(self.mpp or 0, other.mpp or 0):
             return f"at another scale: {self.scale}, not {other.scale}"
@@ -62,7 +62,7 @@ class FeatureKind(NamedTuple):
         return f"{self.mpp:.3g} microns per pixel" if self.mpp else "no stated scale"
 
     @property
-    def _name(self) -> str:
+    def origin(self) -> str:
         return repr(self.encoder) if self.encoder else "an unnamed one"
 
 
