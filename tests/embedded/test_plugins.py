@@ -107,7 +107,7 @@ def test_plan_and_ops_take_the_config(tmp_path, monkeypatch, capsys):
     (tmp_path / "c.toml").write_text('plugins = "mine.py"\ncaller_buffers = true')
     (tmp_path / "mine.py").write_text(
         "from snugfit.embedded import *\n"
-        "register_kernel('Negate')(lambda x: Kernel(';', (Read(*x.inputs),), x.outputs, scratch=20))"
+        "register_kernel('Negate')(lambda x: Kernel('', (Read(*x.inputs),), x.outputs, scratch=20))"
     )
     assert main(["plan", "m.tflite"]) == 1
     assert main(["plan", "m.tflite", "--config", "c.toml", "--json"]) == 0

@@ -238,7 +238,7 @@ def damaged_layers():
             convolution, 1, quantization=weights.quantization._replace(axis=1)
         ),
         "bias has 5 items for 6": with_input(convolution, 2, shape=(5,)),
-        "int16 tensors have a zero point": conv(
+        "int16 tensors need the zero point 0": conv(
             rng, tensor(x.shape, "int16", scale=1e-4, zero=3), 2
         ),
         "not from 0 to 128": conv(rng, activations(rng, x.shape, "int16"), 2, gain=1e6),

@@ -8,6 +8,7 @@ from snugfit.embedded.kernels.checks import (
     operands,
     require,
     require_shape,
+    require_symmetric,
     result,
     scale_and_zero,
     suffix_of,
@@ -112,7 +113,7 @@ def _product_params(layer: Layer, a: Tensor, b: Tensor, y: Tensor) -> Struct:
         "kept": quantize_multiplier(a_scale / scale if layer.op == "PRELU" else 0),
     }
     low, high = _bounds(layer)
-    is_symmetric = y.dtype == "int8" or layer.op == "PRELU" or not (a_zero or b_zero)
-    require(is_symmetric, "its int16 tensors have a zero point")
+    if layer.op == "MUL":
+        require_symmetric(a, b)
     numbers = {"a_zero": a_zero, "b_zero": b_zero, "zero": zero, "low": low, "high": high}
     return Struct("sf_product_params", {**factors, **numbers})

@@ -10,6 +10,7 @@ from snugfit.embedded.kernels.checks import (
     common_type,
     constant,
     require,
+    require_symmetric,
     scale_and_zero,
 )
 from snugfit.embedded.kernels.quantized import activation_range
@@ -46,8 +47,7 @@ def filters_of(
     dtype = common_type(source, output, among=REALS)
     if dtype == "int16":
         require(weights.dtype == "int8", f"its weights are {weights.dtype}, not int8")
-        zeros = scale_and_zero(source)[1], scale_and_zero(output)[1]
-        require(zeros == (0, 0), "its int16 tensors have a zero point")
+        require_symmetric(source, output)
     else:
         common_type(source, weights)
     data = np.moveaxis(constant(weights, "weights"), axis, 0)

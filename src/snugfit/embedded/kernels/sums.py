@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from snugfit.embedded.kernel import Struct
-from snugfit.embedded.kernels.checks import require, scale_and_zero, suffix_of
+from snugfit.embedded.kernels.checks import require, require_symmetric, scale_and_zero, suffix_of
 from snugfit.embedded.kernels.quantized import quantize_multiplier, rescale
 from snugfit.embedded.network import Array, Tensor
 
@@ -22,8 +22,7 @@ _STEEPEST = 32  # a slope up to this keeps results within 16 bits before they ar
 def sum_of(a: Tensor, b: Tensor, sign: int, y: Tensor, low: int, high: int) -> tuple[str, Struct]:
     """Returns the C function for `a + sign * b`, and its params."""
     (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = map(scale_and_zero, (a, b, y))
-    is_symmetric = y.dtype == "int8" or not (a_zero or b_zero)
-    require(is_symmetric, "its int16 tensors have a zero point")
+    require_symmetric(a, b)
     common, unit = 2 * max(a_scale, b_scale), 2 ** _TERM_BITS[y.dtype]
     require(
         common < scale * unit, "the scale of its output is far too fine for those of its inputs"
