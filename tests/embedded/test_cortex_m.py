@@ -119,7 +119,7 @@ def test_weights_need_not_be_aligned_to_words(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not on PATH")
-@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("int16", marks=pytest.mark.slowest)])
 def test_clang_finds_registers_and_gives_no_warning(dtype, tmp_path):
     levels = "m4 -O0", "m55 -O0", "m4 -O1", "m55 -O2"
     builds = (f"{it} -munaligned-access -ffixed-r9" for it in levels)
