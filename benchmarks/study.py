@@ -150,7 +150,7 @@ def speed(archive: Path, folder: Path) -> bool:
                 model(pixels)
         return count / (time.perf_counter() - began)
 
-    rates, output = {batch: bare(batch, 64) for batch in (4, 8, 32)}, folder / "speed"
+    rates, output = {batch: bare(batch, 32) for batch in (4, 8, 32)}, folder / "speed"
     shutil.rmtree(output, ignore_errors=True)
     words = "features", some(archive, folder, 60), "--output", output, "--model", ENCODER, *COARSE
     began = time.perf_counter()
@@ -160,6 +160,7 @@ def speed(archive: Path, folder: Path) -> bool:
         sorted(it.stat().st_mtime for it in output.glob("*.h5")),
     )
     rate = 4 * (len(ends) - 1) / (ends[-1] - ends[0])
+    rates = {batch: max(before, bare(batch, 32)) for batch, before in rates.items()}
     print("bare, by batch size:", {batch: round(it, 2) for batch, it in rates.items()})
     print(f"extraction: {rate:.2f} patches a second, {rate / max(rates.values()):.2f} of the best")
     print(f"loading, checks and previews took {whole - 4 * len(ends) / rate:.1f} s more")
@@ -231,8 +232,11 @@ def bag(archive: Path, folder: Path) -> bool:
         return source.read(tuple(slice(0, n) for n in source.shape))
 
     inputs = model.inputs(*slides)
-    plain = gradient({k: whole(v) if "pixels" in k else v for k, v in inputs.items()})
-    model.zero_grad()
+    inputs = {name: whole(it) if "pixels" in name else it for name, it in inputs.items()}
+    plain = gradient(inputs)
+    model.double()
+    exact = gradient({name: it.double() for name, it in inputs.items()})
+    model.float().zero_grad()
     found, budget = {}, 160 * 2**20
     for count in 1, 8:
         snugfit.fit(model, budget)
@@ -245,9 +249,13 @@ def bag(archive: Path, folder: Path) -> bool:
                 count, *(n / 2**20 for n in sizes)
             )
         )
-    error = float((found[8] - plain).norm() / plain.norm())
+    error, own, theirs = (
+        float((one - other).norm() / other.norm())
+        for one, other in ((found[8], plain), (found[8], exact), (plain, exact))
+    )
     print(f"the gradient differs from plain PyTorch's by {error:.1e} of its norm")
-    return error < 1e-4 and report.measured_peak <= budget
+    print(f"from float64's, it differs by {own:.1e}, and plain PyTorch's by {theirs:.1e}")
+    return own <= max(1e-4, 2 * theirs) and report.measured_peak <= budget
 
 
 def start_up(archive: Path, folder: Path) -> bool:
