@@ -18,6 +18,7 @@ from slide_files import PINK, PURPLE, stained, write_ome
 from tiles import assert_close
 
 from snugfit.cli import main
+from snugfit.slides.study.cohorts.with_features import feature_file
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,9 @@ def cohort(tmp_path_factory):
         write_ome(folder / f"{number}.ome.tif", [pixels], mpp=1)
         lines.append(f"{number}.ome.tif,{number % 2},{split}")
     (folder / "labels.csv").write_text("\n".join(lines))
+    for number in range(3):
+        write_ome(folder / f"x{number}.tif", [stained(PURPLE, 96, 96, 50 + number)], mpp=1)
+    (folder / "external.csv").write_text("slide,label\nx0.tif,0\nx1.tif,1\nx2.tif,0")
     return folder
 
 
@@ -71,6 +75,13 @@ def predicting(cohort, name):
     return "predict", cohort / "two", *slides, "--output", cohort / name
 
 
+def on_the_external_cohort(cohort, name):
+    sheet, model = cohort / "external.csv", ("--model", "test_resnet", "--weights", "none")
+    encoded = run("features", sheet, "--output", cohort / name / "features", *model)
+    scored = run("evaluate", cohort / "two", sheet, "--output", cohort / name / "evaluation")
+    return encoded[0], scored[0]
+
+
 def commands(cohort):
     heat = "--output", cohort / "heat.png"
     return {
@@ -78,6 +89,7 @@ def commands(cohort):
         "again": run(*training(cohort, "two")),
         "predict": run(*predicting(cohort, "two.csv")),
         "heatmap": run("heatmap", cohort / "two", cohort / "1.ome.tif", *heat),
+        "external": on_the_external_cohort(cohort, "shared"),
     }
 
 
@@ -121,6 +133,15 @@ def test_on_another_number_of_ranks_a_run_keeps_no_more_budget_than_there_is(coh
     record = json.loads((folder / "run.json").read_text())
     assert (record["ranks"], record["limits"]["disk_budget"]) == (1, 2**20)
     assert record["limits"]["budget"] < 2**50
+
+
+def test_two_ranks_encode_and_evaluate_as_one_process_does(job, cohort):
+    assert (*job["external"], on_the_external_cohort(cohort, "alone")) == ((0, 0),) * 3
+    two, one = cohort / "shared", cohort / "alone"
+    assert_close(*(column(it / "evaluation/predictions.csv", "p_1") for it in (two, one)), 1e-4)
+    for name in "x0.h5", "x1.h5", "x2.h5":
+        files = (feature_file(it / "features" / name) for it in (two, one))
+        torch.testing.assert_close(*(file.read().features for file in files))
 
 
 def test_a_refusal_is_told_once(job):
