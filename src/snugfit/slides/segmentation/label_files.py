@@ -1,29 +1,22 @@
 """Writes a segmentation as a pyramidal OME-TIFF, and as GeoJSON for QuPath."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import ceil
 from pathlib import Path
 from typing import Any
 
-import contourpy
 import numpy as np
-import shapely
 import tifffile
 
 from snugfit.files import replacing
-from snugfit.slides.formats.pyramid import Rect
 from snugfit.slides.segmentation.classes import colour_of
 from snugfit.slides.segmentation.label_image import (
-    CHUNK,
     LabelImage,
-    Labels,
     histogram,
-    overlap,
     pieces,
-    slices,
 )
+from snugfit.slides.segmentation.tracing import outlines
 from snugfit.slides.slide import Slide
 
 _TILE = 512
@@ -60,8 +53,7 @@ def write_geojson(path: Path, image: LabelImage, slide: Slide, classes: Sequence
     origin = (slide.header.bounds or (0, 0))[:2]
     with replacing(path) as file:
         file.write(b'{"type": "FeatureCollection", "features": [')
-        for number, (label, polygon) in enumerate(outlines(image)):
-            rings = map(shapely.get_coordinates, shapely.get_rings(polygon))
+        for number, (label, rings) in enumerate(outlines(image)):
             placed = [(ring * scale - origin).round(3).tolist() for ring in rings]
             named = {"name": classes[label], "color": colour_of(label)}
             feature = {
@@ -79,37 +71,3 @@ def describe_areas(image: LabelImage, slide: Slide, classes: Sequence[str]) -> s
     return ", ".join(
         [f"{area} of {name!r}" for name, area in zip(classes, shown, strict=False)][1:]
     )
-
-
-def outlines(image: LabelImage) -> Iterator[tuple[int, Any]]:
-    """Yields a label and a polygon, with its holes, for each area that is not background.
-
-    A polygon holds exactly the centres of its pixels. The image is traced in pieces that share a
-    row of centres. All corners are at halves of a pixel, so the pieces join with no rounding.
-    """
-    cut = defaultdict(list)
-    for piece in pieces(Rect(0, 0, image.size[0] + 1, image.size[1] + 1), CHUNK):
-        rect = Rect(piece.x - 1, piece.y - 1, piece.width + 1, piece.height + 1)
-        labels, known = np.zeros((rect.height, rect.width), np.uint8), overlap(rect, image.whole)
-        labels[slices(known, rect)] = image.read(known)
-        frame = shapely.box(*np.add(rect[:2], 0.5), *np.add(rect[:2], rect[2:]) - 0.5)
-        for label in np.flatnonzero(histogram(labels)[1:]).tolist():
-            for polygon in _traced(labels == label + 1, rect):
-                if frame.contains_properly(polygon.envelope):
-                    yield label + 1, polygon
-                else:
-                    cut[label + 1].append(polygon)
-    for label, parts in sorted(cut.items()):
-        joined = shapely.get_parts(shapely.union_all(parts))
-        yield from ((label, _without_straight_corners(polygon)) for polygon in joined)
-
-
-def _traced(flags: Labels, rect: Rect) -> Iterator[Any]:
-    tracer = contourpy.contour_generator(z=flags, fill_type=contourpy.FillType.OuterOffset)
-    for points, offsets in zip(*tracer.filled(0.5, 2), strict=True):
-        outline, *holes = np.split(points + np.add(rect[:2], 0.5), offsets[1:-1])
-        yield _without_straight_corners(shapely.Polygon(outline, holes))
-
-
-def _without_straight_corners(polygon: Any) -> Any:
-    return polygon.simplify(0, preserve_topology=False)
