@@ -63,9 +63,8 @@ def overview(header: Header, longest: int) -> Pixels:
         low, high = np.percentile(plane, _RANGE)
         if (high := high if high > low else plane.max()) > low:
             shade = ((plane - low) / (high - low)).clip(0, 1).astype(np.float32)
-            np.maximum(
-                composite, (shade[..., None] * np.float32(colour)).astype("u1"), out=composite
-            )
+            tinted = shade[..., None] * np.array(colour, np.float32)
+            np.maximum(composite, tinted.astype(np.uint8), out=composite)
     return composite
 
 
