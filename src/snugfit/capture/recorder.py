@@ -458,10 +458,8 @@ class Recorder(ThreadMode):
         """Guards the operands that Python may write to, with no op, before their kernel runs."""
         if not (self._is_live and (found := self._exposure.to_guard(tensors))):
             return
-        tape, refs = (
-            self._tape,
-            [(ref, is_likely and not self._backward) for ref, is_likely in found],
-        )
+        tape = self._tape
+        refs = [(ref, is_likely and not self._backward) for ref, is_likely in found]
         if self._speculator:
             self._speculator.reserve_copies([ref for ref, _ in refs])
         for ref, with_copy in refs if self._log else ():
