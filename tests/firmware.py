@@ -1,5 +1,6 @@
 """Builds emitted C, runs it, and compares it with TFLite Micro."""
 
+import ctypes
 import subprocess
 from dataclasses import replace
 
@@ -55,9 +56,20 @@ def random_inputs(network, runs, seed=0):
     return [[random_array(rng, it.shape, it.dtype) for it in network.inputs] for _ in range(runs)]
 
 
+def tflite_micro(content, arena_size=2**25):
+    """An interpreter whose arena starts full of large numbers. It never clears its arena, so a test
+    that relies on memory that it leaves unset would otherwise pass or fail by chance."""
+    mallopt, m_perturb = ctypes.CDLL(None).mallopt, -6
+    mallopt(m_perturb, 0x80)
+    try:
+        return runtime.Interpreter.from_bytes(content, arena_size=arena_size)
+    finally:
+        mallopt(m_perturb, 0)
+
+
 def reference(content, inputs):
     """TFLite Micro's outputs, with state kept from run to run."""
-    oracle, found = runtime.Interpreter.from_bytes(content, arena_size=2**25), []
+    oracle, found = tflite_micro(content), []
     for arrays in inputs:
         for at, array in enumerate(arrays):
             oracle.set_input(array, at)

@@ -18,8 +18,8 @@ import pytest
 
 pytest.importorskip("tflite_micro")
 
+from firmware import tflite_micro
 from tflite_files import constant, model_of, network, pack, schema, state, tensor, write
-from tflite_micro.python.tflite_micro import runtime
 
 from snugfit.embedded.network import Layer
 from snugfit.embedded.tflite import parse, read
@@ -147,7 +147,7 @@ def test_a_variable_starts_as_in_tflite_micro(is_initialized):
     reading, assigning = parse(content := pack(model)).layers
     (total,) = reading.inputs
     assert assigning.outputs == (total,)
-    oracle = runtime.Interpreter.from_bytes(content, arena_size=2**14)
+    oracle = tflite_micro(content, arena_size=2**14)
     oracle.set_input(np.ones((1, 3), np.int8), 0)
     oracle.invoke()
     assert total.initial.tolist() == oracle.get_output(0).tolist()
@@ -235,7 +235,7 @@ def test_weights_of_four_bits_are_unpacked_as_in_tflite_micro():
     assert found.tensors[W].is_int4
     plain = edited({lambda m: m.buffers[1]: {"data": found.tensors[W].data.view(np.uint8).ravel()}})
     for each in content, write(found), plain:
-        oracle = runtime.Interpreter.from_bytes(each, arena_size=2**14)
+        oracle = tflite_micro(each, arena_size=2**14)
         oracle.set_input(np.arange(-9, 15, dtype=np.int8).reshape(1, 3, 4, 2) % 3 - 4, 0)
         oracle.invoke()
         results.append(oracle.get_output(0).tolist())
