@@ -233,10 +233,10 @@ def depth_blocks(op, rng, dtype):
     return Layer(op, (x,), (y,), {"block_size": side})
 
 
-def batch_blocks(op, rng, dtype):
+def batch_blocks(op, rng, dtype, has_margins=True):
     make, count, batch = maker(rng, dtype), pick(rng, (1, 2, 2)), pick(rng, (1, 1, 2))
     block, blocks = rng.integers(1, 4, count), rng.integers(3, 6, count)
-    widths = rng.integers(block + 1, size=(2, count)).T
+    widths = rng.integers(block + 1, size=(2, count)).T * has_margins
     spread = make([batch, *(block * blocks - widths.sum(1)), 3])
     batched = make([batch * block.prod(), *blocks, 3])
     x, y = (spread, batched) if op == "SPACE_TO_BATCH_ND" else (batched, spread)
@@ -369,7 +369,8 @@ MICRO = {
     "moves": [
         *_each([broadcast_to, reverse, mirror_pad, mirror_pad], F32, S8),
         *_of(depth_blocks, "SPACE_TO_DEPTH DEPTH_TO_SPACE", F32, S8),
-        *_of(batch_blocks, "SPACE_TO_BATCH_ND", F32),
+        # TFLite Micro pads with a value that it never sets, so padding is checked against LiteRT.
+        *_of(partial(batch_blocks, has_margins=False), "SPACE_TO_BATCH_ND", F32, S8),
         *_of(batch_blocks, "BATCH_TO_SPACE_ND", F32, S8),
         *_each(_moving(some.pad, some.concatenation, some.transpose, some.strided_slice), S16),
         (_resize("RESIZE_NEAREST_NEIGHBOR"), S16),
@@ -378,7 +379,7 @@ MICRO = {
 }
 LITERT = [
     *_of(function, "GELU", *REALS),
-    *_of(partial(function, approximate=True), "GELU", F32, S8),
+    *_of(partial(function, approximate=True), "GELU", *REALS),
     *_of(function, "EXP LOG SQRT", S8, S16),
     *_of(function, "SIGN", F32, S32),
     *_of(function, "ABS NEG", S32),
@@ -395,7 +396,7 @@ LITERT = [
     *_each([add_n, cumsum], S32),
     *_each([top], *REALS),
     *_each([partial(gather, index_type=S64), tile], F32, S16),
-    *_of(batch_blocks, "SPACE_TO_BATCH_ND", S8, S16),
+    *_of(batch_blocks, "SPACE_TO_BATCH_ND", *REALS),
     (_resize("RESIZE_BILINEAR"), S16),
 ]
 

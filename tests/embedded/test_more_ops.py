@@ -121,6 +121,9 @@ def test_functions_match_for_every_input(oracle, of_int8, of_int16, tmp_path):
     rng = np.random.default_rng(1)
     layers = [function(op, rng, "int8", [2**8]) for op in of_int8.split() * 8]
     layers += [function(op, rng, "int16", [2**16]) for op in of_int16.split() * 2]
+    if "GELU" in of_int16:  # a table that differs if erfc is correctly rounded, and not glibc's
+        x, y = (tensor([2**16], "int16", scale=it) for it in (2**-14, 3.282498801127076e-05))
+        layers.append(Layer("GELU", (x,), (y,)))
     model, every = network(layers), []
     for it in model.inputs:
         values = np.arange(it.size) - it.size // 2

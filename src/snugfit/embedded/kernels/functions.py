@@ -19,13 +19,12 @@ from snugfit.embedded.kernels.conversions import every_value, stored
 from snugfit.embedded.kernels.folding import is_foldable
 from snugfit.embedded.kernels.pixels import look_up, map_pixels
 from snugfit.embedded.kernels.quantized import quantize_multiplier, rescale
-from snugfit.embedded.kernels.sampling import Function, in_float32, sampled_s8, sampled_s16
+from snugfit.embedded.kernels.sampling import Function, libm, sampled_s8, sampled_s16
 from snugfit.embedded.kernels.table import register_folding, register_kernel
 from snugfit.embedded.kernels.unary import slopes
 from snugfit.embedded.network import Array, Layer, Tensor
 
-_exp, _tanh = in_float32(np.exp), in_float32(np.tanh)
-_erfc = in_float32(np.vectorize(math.erfc, [float]))
+_exp, _tanh, _erfc = libm("expf"), libm("tanhf"), libm("erfcf")
 
 # As they are computed in float32. The C has a function of each name.
 _FUNCTIONS: dict[str, Function] = {
@@ -39,9 +38,9 @@ _FUNCTIONS: dict[str, Function] = {
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "exp": _exp,
-    "log": in_float32(np.log),
-    "sin": in_float32(np.sin),
-    "cos": in_float32(np.cos),
+    "log": libm("logf"),
+    "sin": libm("sinf"),
+    "cos": libm("cosf"),
     "elu": lambda x: np.where(x < 0, _exp(x) - 1, x),
     "gelu": lambda x: 0.5 * x * _erfc(x * -math.sqrt(0.5)),
     "gelu_tanh": lambda x: (

@@ -3,6 +3,8 @@
 Where a function has no value, as the logarithm below 0, its table has the least result.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -16,9 +18,15 @@ _STEPS = 512  # of a table for int16
 _ENDS = np.array([-(2**15), 2**15 - 1])
 
 
-def in_float32(function: Function) -> Function:
-    """Returns the function with correctly rounded results, which are the same on every host."""
-    return lambda x: np.asarray(function(np.asarray(x, np.float64)), np.float32)
+def libm(name: str) -> Function:
+    """Returns a float32 function of the host's C library, such as `erfcf`.
+
+    TFLite fills its tables with these. Their last bit is not always the correctly rounded one, and
+    it can change an entry.
+    """
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, library))
+    return np.vectorize(function, [np.float32])
 
 
 @np.errstate(all="ignore")

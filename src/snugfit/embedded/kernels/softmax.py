@@ -19,7 +19,7 @@ from snugfit.embedded.kernels.checks import (
 )
 from snugfit.embedded.kernels.pixels import map_pixels
 from snugfit.embedded.kernels.quantized import quantize_multiplier
-from snugfit.embedded.kernels.sampling import in_float32, sampled_s16
+from snugfit.embedded.kernels.sampling import libm, sampled_s16
 from snugfit.embedded.kernels.table import register_kernel
 from snugfit.embedded.network import Array, Layer, Tensor
 
@@ -70,7 +70,7 @@ def _params_s16(x: Tensor, y: Tensor, beta: float) -> Array:
     depth = x.shape[-1]
     require(depth <= _MOST_S16, f"its last axis has {depth} items, over {_MOST_S16}")
     multiplier, shift = quantize_multiplier(scale_and_zero(x)[0] * beta / (10 / 65535))
-    exps = sampled_s16(in_float32(np.exp), (10 / 65535, 2**15 - 1), (2 / 65535, 0))
+    exps = sampled_s16(libm("expf"), (10 / 65535, 2**15 - 1), (2 / 65535, 0))
     inverses = sampled_s16(lambda it: 1 / (1 + it), (1 / 65535, -(2**15)), (2 / 65535, 0))
     halves = *divmod(depth, 2**16), *divmod(multiplier, 2**16)
     return np.array([*halves, shift, *exps, *inverses]).astype(np.int16)
