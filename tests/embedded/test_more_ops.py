@@ -145,6 +145,16 @@ def test_rare_roundings_match(tmp_path):
     assert_matches(model, tmp_path, ways=["whole"], **runs)
 
 
+@pytest.mark.slow
+def test_rare_roundings_of_int16_quotients_match(tmp_path):
+    rng = np.random.default_rng(0)
+    a, b, y = (tensor([2**16], "int16", scale=it) for it in (2.3e-4, 2.1e-4, 8.9e-5))
+    model = network([Layer("DIV", (a, b), (y,), {"fused_activation_function": "NONE"})])
+    inputs = [[*rng.integers(2**11, 2**15, (2, 2**16), np.int16)]]
+    expected = litert(write(model), inputs)
+    assert_matches(model, tmp_path, inputs=inputs, expected=expected, ways=["whole"])
+
+
 def test_what_no_oracle_computes_is_near_the_real_function(tmp_path):
     def gelu(x):
         return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))

@@ -131,8 +131,10 @@ def _limits(layer: Layer, y: Tensor) -> Array:
 
 def _quotient_scales(layer: Layer, a: Tensor, b: Tensor, y: Tensor) -> Struct:
     *terms, (scale, zero) = map(scale_and_zero, (a, b, y))
+    # TFLite Micro divides the scales in float32. Only LiteRT has int16, and it takes float64.
+    real = np.float32 if y.dtype == "int8" else np.float64
     with np.errstate(all="ignore"):
-        factor = np.float32(terms[0][0]) / (np.float32(terms[1][0]) * np.float32(scale))
+        factor = real(terms[0][0]) / (real(terms[1][0]) * real(scale))
     return _scales(terms, math.inf, 0, float(factor), zero, _limits(layer, y).tolist())
 
 
