@@ -190,6 +190,15 @@ def test_tissue_of_any_stain_is_kept_and_glass_and_ink_are_not(tissue, is_white,
     assert not mask[:, :200].any()
 
 
+@pytest.mark.parametrize(
+    "cast", [(1, 0.97, 0.93), (1, 0.98, 0.87), (0.93, 0.97, 1), (0.95, 1, 0.96)]
+)
+def test_the_colour_of_the_lamp_is_no_tissue(cast, tmp_path):
+    neutral, tinted = (kept((section() * it).astype("u1"), tmp_path) for it in (1, cast))
+    assert neutral.mean() < 0.5
+    assert (neutral != tinted).mean() < 0.005
+
+
 @pytest.mark.parametrize("border", [0, 255])
 def test_glass_within_an_unscanned_border_is_no_tissue(border, tmp_path):
     mask = kept(

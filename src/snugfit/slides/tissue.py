@@ -18,6 +18,7 @@ _STAINED = 12  # glass is grey: its channels differ by less than this
 _GLASS, _DARK = 200, 50  # grey levels
 _DIMMEST_GLASS, _USUAL_GLASS = 150, 240
 _PALE, _TINTED = 10, 5  # grey levels that pale tissue takes from a channel, or from one the more
+_MOST_CAST = 40  # grey levels by which the channels of glass may differ, under a warm or cold lamp
 _GLOW = 6  # grey levels above a dark field
 _NOISE, _FAINT = 4, 0.03  # a marker exceeds its noise so many times, and this share of its range
 _GRAIN = 3  # grey levels between a pixel and its surroundings: tissue has more, and ink less
@@ -34,6 +35,7 @@ def is_dark_field(pixels: Pixels) -> bool:
 def find_tissue(pixels: Pixels, by_colour_alone: bool = False) -> Flags:
     """Returns where the pixels show tissue. With `by_colour_alone`, pale tissue is left out, and so
     is all that has a pen's colour."""
+    pixels = pixels if by_colour_alone else _white_balanced(pixels)
     brightest = pixels.max(2).astype(np.int16)
     chroma, ink = brightest - pixels.min(2), np.zeros(brightest.shape, bool)
     if is_dark_field(pixels):
@@ -75,6 +77,19 @@ def _tidied(found: Flags, ink: Flags, joins: bool) -> Flags:
     return np.asarray(found & ~ink, bool)
 
 
+def _white_balanced(pixels: Pixels) -> Pixels:
+    """Removes a colour cast from the glass, if a quarter of the picture is bright and even."""
+    darkest = pixels.min(2)
+    is_glass = (darkest > _GLASS) & (ndimage.morphological_gradient(darkest, 3) <= 2 * _GRAIN)
+    if is_glass.mean() < 0.25:
+        return pixels
+    red, green, blue = glass = _brightest(pixels[is_glass])
+    is_eosin = green < min(red, blue) - _TINTED  # no lamp is pink
+    if is_eosin or not _TINTED < np.ptp(glass) <= _MOST_CAST:
+        return pixels
+    return np.asarray((pixels * (glass.max() / glass)).round().clip(0, 255), np.uint8)
+
+
 def _is_pale_tissue(pixels: Pixels, chroma: NDArray[Any]) -> Flags:
     absorbed = _glass_colour(pixels, chroma) - pixels.astype(np.float32)
     most = absorbed.max(2)
@@ -94,7 +109,10 @@ def _glass_colour(pixels: Pixels, chroma: NDArray[Any]) -> NDArray[Any]:
     is_glass = is_grey & is_even & (darkest > _DIMMEST_GLASS) & ~is_white
     if is_glass.sum() <= least_share * (~is_white).sum():
         return np.full(3, 255 if has_white else _USUAL_GLASS, np.float32)
-    colours = pixels[is_glass]
+    return _brightest(pixels[is_glass])
+
+
+def _brightest(colours: Pixels) -> NDArray[Any]:
     brightness = colours.sum(1)
     bright = colours[brightness >= np.percentile(brightness, 95) - 3 * _TINTED]
     return np.asarray(np.median(bright, 0), np.float32)
