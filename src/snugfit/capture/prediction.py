@@ -144,13 +144,18 @@ class _Scalar(NamedTuple):
     value: Any
 
 
+_AS_THEY_ARE = {type(None), int, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
 def signature_of(item: Any) -> Any:
     if (kind := type(item)) is list or kind is tuple:
         return tuple([it if type(it) is int else signature_of(it) for it in item])
+    if kind in _AS_THEY_ARE:  # the `isinstance` of a tensor or a generator is slow to say no
+        return item
+    if kind is bool or kind is float:
+        return _Scalar(kind, item)
     if isinstance(item, Tensor):
         return layout._replace(offset=0) if (layout := Layout.of(item)).offset else layout
-    if item is None or kind is bool or kind is float:
-        return item if item is None else _Scalar(kind, item)
     if isinstance(item, torch.Generator):
         return None
     return _Scalar(type(item), item) if isinstance(item, float | complex | bool) else item

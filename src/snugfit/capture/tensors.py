@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 from operator import mul
 from typing import Any, NamedTuple
@@ -200,9 +200,14 @@ def version_counter_of(tensor: Tensor) -> Tensor | None:
     with no_dispatch_modes(), no_torch_function():
         with sharing:
             version_counter = tensor.detach()
-        with torch.inference_mode(False):
-            version_counter.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        version_counter.data = _no_elements(tensor.dtype, tensor.device)
     return version_counter
+
+
+@cache
+def _no_elements(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def fill(shell: UntypedStorage, data: UntypedStorage, views: Iterable[Tensor]) -> UntypedStorage:

@@ -20,6 +20,7 @@ from snugfit.capture.guards import changed_among
 from snugfit.capture.kernel import Change, Kernel
 from snugfit.capture.regions import Region, region_of
 from snugfit.capture.tape_signature import Mark, TapeSignature
+from snugfit.capture.tile_kernel import TileKernel
 from snugfit.capture.values import Ref, Value
 from snugfit.engine.choice import Choice, PlanInputs
 from snugfit.engine.plan_cache import CachedPlan
@@ -38,6 +39,7 @@ class Speculation:
         self._recorded: list[tuple[Kernel, Any]] = []  # with the arguments that each had
         self._stand_for: dict[int, Kernel] = {}  # by op: the tape's kernel, of which a copy runs
         self._prerequisites = _prerequisites(plan)
+        self.reads_a_source = False  # whether an op so far runs the user's code to read its tiles
         self._limit = inf  # ops from here on cannot be taken back
         self._places: dict[Value, tuple[Any, ...]] = {}  # of each activation, as it was first seen
         self._random_states: dict[Generator, Tensor] = {}
@@ -82,6 +84,7 @@ class Speculation:
                 self._stand_for[len(ops)], part = kernel, replace(kernel)
             if tiling:
                 tiling[0].add(part, self._notes.get(len(ops)))
+                self.reads_a_source |= isinstance(part, TileKernel) and part.is_input
             ops.append(part)
 
     def _is_undoable(self, change: Change) -> bool:

@@ -55,12 +55,14 @@ class Speculator:
         elif speculation.may_run(executor.cursor):
             try:
                 # A loop may read a source for hours, and that is the user's code.
-                collections = system.usual_collections() if driver.tiling else nullcontext()
+                collections = (
+                    system.usual_collections if speculation.reads_a_source else nullcontext
+                )
                 with (
                     settings.bare(),
                     profiling.shown(),
                     driver.learning_from_refusals(),
-                    collections,
+                    collections(),
                 ):
                     while speculation.may_run(executor.cursor):
                         if speculation.reads_changed_memory(executor.cursor):

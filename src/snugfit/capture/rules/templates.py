@@ -65,12 +65,14 @@ def _described(numbers: dict[Value, int], item: Any) -> Any:
     kind = type(item)
     if kind is Ref:
         return numbers.setdefault(item.value, len(numbers)), item.layout
+    if kind is int:
+        return item
     if kind is Value:
         return numbers.setdefault(item, len(numbers))
     if kind is tuple or kind is list:
         return tuple([_described(numbers, inner) for inner in item])
     # Equality would confuse 1 with 1.0 and True, and 0.0 with -0.0.
-    return (kind, repr(item)) if isinstance(item, bool | float | complex) else item
+    return (kind, repr(item)) if isinstance(item, (bool, float, complex)) else item
 
 
 def _template(
