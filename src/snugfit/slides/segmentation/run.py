@@ -19,7 +19,7 @@ from snugfit.slides.study.cohorts.opening import Trained
 from snugfit.slides.study.models.architecture import Architecture
 from snugfit.slides.study.models.encoders import build_encoder
 from snugfit.slides.study.runs.loading import best_checkpoint
-from snugfit.slides.study.settings import Reading
+from snugfit.slides.study.settings import SlideSettings
 from snugfit.slides.study.tensor_files import read_tensors
 
 VERSION = 1
@@ -28,18 +28,12 @@ _EXPORT_KEY = "snugfit.slides.segmentation"  # in the metadata of an exported fi
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(SlideSettings):
     """What decides a run's result. Each is the command's option of the same name."""
 
     model: str = "resnet18.a1_in1k"
     weights: str | None = None  # a file, or "none". By default, the pretrained ones.
     stride: int = 16
-    mpp: float | None = None
-    slide_mpp: float | None = None
-    override_mpp: float | None = None
-    bits: int | None = None
-    channels: tuple[str, ...] | None = None
-    mask: str = "tissue"
     rename: tuple[str, ...] = ()
     unannotated: str = "background"
     patient_column: str | None = None
@@ -52,10 +46,6 @@ class Settings:
     freeze: tuple[str, ...] = ()
     augment: tuple[str, ...] = USUAL
     seed: int = 0
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(*(getattr(self, name) for name in Reading._fields))
 
 
 @dataclass(frozen=True)

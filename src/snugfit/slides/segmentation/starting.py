@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -13,17 +12,17 @@ from tqdm import tqdm
 
 from snugfit.distributed.group.world import World
 from snugfit.errors import InputError
-from snugfit.files import locked
 from snugfit.runner import Runner
 from snugfit.slides.intensities import windows
 from snugfit.slides.segmentation import previews, training
 from snugfit.slides.segmentation.cohort import annotation_path
 from snugfit.slides.segmentation.network import Segmenter
 from snugfit.slides.segmentation.regions import Regions, on_whole_strides
-from snugfit.slides.segmentation.run import SegmentationRun, Settings, is_run, open_run
+from snugfit.slides.segmentation.run import RECORD, SegmentationRun, Settings, is_run, open_run
 from snugfit.slides.segmentation.study import Study, examine
 from snugfit.slides.slide import Slide
 from snugfit.slides.study.cohorts.checking import threads_for
+from snugfit.slides.study.cohorts.leaks import without_digests
 from snugfit.slides.study.mapping import map_in_threads
 from snugfit.slides.study.models.encoders import Encoder, create_encoder, freeze
 from snugfit.slides.study.models.sources import ModelSource, find_model
@@ -31,7 +30,7 @@ from snugfit.slides.study.runs.run_files import check_vacant, replace_files, run
 from snugfit.slides.study.settings import check_unchanged
 from snugfit.slides.study.sheets.sheet import located
 from snugfit.slides.study.training.limits import least, resumed_hardware
-from snugfit.slides.study.writing import one_of_many
+from snugfit.slides.study.writing import one_of_many, shared_output
 from snugfit.units import format_bytes
 
 _WINDOW, _WINDOWS = 192, 32  # their side and their number, that features are standardised by
@@ -61,38 +60,31 @@ def train(
     source = None if is_begun else find_model(settings.model)
     study = examine(sheet, settings)
     records = study.records()
-    if earlier and list(map(_identity, records)) != list(map(_identity, earlier.slides)):
+    if earlier and without_digests(records) != without_digests(earlier.slides):
         raise InputError(
             f"{sheet}, its slides or their annotations are not those that {folder} was begun with, "
             "which its segmentation.json lists. Put them back, or choose another --output."
         )
     say("\n".join(study.describe()))
-    world.check_same(slides=list(map(_identity, records)))
+    world.check_same(slides=without_digests(records))
     run, model = _with_model(folder, settings, study, records, source, earlier)
     own = _planned(model, study, settings, hardware, say, world)
     run = replace(run, limits=least(world.gather("their budgets", own)), ranks=world.size)
-    with ExitStack() as stack:
-        if world.is_main_rank:
-            stack.enter_context(locked(folder))
-            if not earlier:  # another run may have begun meanwhile
-                check_vacant(folder, is_run(folder), overwrite)
-            if not earlier and is_run(folder):
-                old = _files_of(open_run(folder))
-                replace_files(folder, old, _files_of(run), _inputs(study, settings))
-            run.save()
-            _save_previews(run, study)
-        world.barrier("the run's folder")
-        if not is_run(folder):
-            raise InputError(f"rank 0's {folder} is not here. All machines have to share it.")
+
+    def begin() -> None:
+        if not earlier:  # another run may have begun meanwhile
+            check_vacant(folder, is_run(folder), overwrite)
+        if not earlier and is_run(folder):
+            old = _files_of(open_run(folder))
+            replace_files(folder, old, _files_of(run), _inputs(study, settings))
+        run.save()
+        _save_previews(run, study)
+
+    with shared_output(folder / RECORD, world, begin):
         training.fit(run, study, model, hardware | run.limits, say)
         del model
         world.barrier("the last checkpoint")
         training.finish(run, study, hardware | run.limits, say, world)
-
-
-def _identity(record: dict[str, Any]) -> dict[str, Any]:
-    """Returns a slide's record less the digests, which may differ with a machine's decoders."""
-    return {name: value for name, value in record.items() if name != "digests"}
 
 
 def _with_model(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ import torch
 from snugfit.checkpoint.writing import write_tensors
 from snugfit.distributed.group.world import World
 from snugfit.errors import InputError
-from snugfit.files import locked
 from snugfit.runner import Runner
 from snugfit.slides.slide import Slide
 from snugfit.slides.study.cohorts.checking import Checked, check_slides, refuse, save_previews
@@ -22,6 +21,7 @@ from snugfit.slides.study.features.encoding import encode
 from snugfit.slides.study.features.files import FeatureKind, attributes_of, write_features
 from snugfit.slides.study.features.folder import (
     ENCODER,
+    RECORD,
     FeatureFolder,
     new_paths,
     open_features,
@@ -35,7 +35,7 @@ from snugfit.slides.study.settings import RunSettings, check_unchanged
 from snugfit.slides.study.sheets.rows import Row
 from snugfit.slides.study.sheets.sheet import read_sheet
 from snugfit.slides.study.tensor_files import read_tensors
-from snugfit.slides.study.writing import is_empty
+from snugfit.slides.study.writing import is_empty, shared_output
 
 _PER_SHEET = "slide_mpp", "override_mpp", "bits", "channels"  # may differ for another cohort
 
@@ -77,17 +77,17 @@ def extract(
         folder, model = _new_folder(path, settings, checked)
     missing = world.gather("the features to find", missing)[0]
     say(f"{_describe(folder.kind)}; {len(missing)} of {len(rows)} slides to do")
-    with ExitStack() as stack:
-        runner = stack.enter_context(Runner(model, precision=settings.precision, **hardware))
-        if world.is_main_rank:
-            stack.enter_context(locked(path))
-            _begin(folder, model)
-            save_previews(slides, list(map(preview_of, paths)))
-        world.barrier("the folder of features")
-        own_slides = (slides[at] for at in missing[world.rank :: world.size])
-        found = stack.enter_context(
-            closing(encode(runner, own_slides, folder.architecture.patch or ()))
-        )
+    own_slides = (slides[at] for at in missing[world.rank :: world.size])
+
+    def begin() -> None:
+        _begin(folder, model)
+        save_previews(slides, list(map(preview_of, paths)))
+
+    with (
+        Runner(model, precision=settings.precision, **hardware) as runner,
+        shared_output(path / RECORD, world, begin),
+        closing(encode(runner, own_slides, folder.architecture.patch or ())) as found,
+    ):
 
         def store(at: int) -> int:
             features, header = next(found), slides[at].header

@@ -20,7 +20,23 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RunSettings:
+class SlideSettings:
+    """The settings that every kind of run reads its slides by."""
+
+    mpp: float | None = None
+    slide_mpp: float | None = None
+    override_mpp: float | None = None
+    bits: int | None = None
+    channels: tuple[str, ...] | None = None
+    mask: str = "tissue"
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(*(getattr(self, name) for name in Reading._fields))
+
+
+@dataclass(frozen=True)
+class RunSettings(SlideSettings):
     """The settings of a run. Each is the command's option of the same name."""
 
     model: str = "resnet18.a1_in1k"
@@ -29,12 +45,6 @@ class RunSettings:
     features: str | None = None  # a folder
     start: str | None = None  # --from
     lora: int | None = None  # its rank
-    mpp: float | None = None
-    slide_mpp: float | None = None
-    override_mpp: float | None = None
-    bits: int | None = None
-    channels: tuple[str, ...] | None = None
-    mask: str = "tissue"
     task: str = "classification"
     label: tuple[str, ...] = ("label",)
     time: str = "time"
@@ -61,10 +71,6 @@ class RunSettings:
     def columns(self) -> tuple[str, ...]:
         """The sheet's columns of labels."""
         return (self.time, self.event) if self.task == "survival" else self.label
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(*(getattr(self, name) for name in Reading._fields))
 
 
 NAMES = tuple(field.name for field in fields(RunSettings))

@@ -24,6 +24,11 @@ def record_of(row: Row, slide: Slide | None, digests: Sequence[str]) -> Record:
     }
 
 
+def without_digests(records: Sequence[Record]) -> list[Record]:
+    """Returns what all machines agree on, since a digest may differ with their decoders."""
+    return [{name: it for name, it in record.items() if name != "digests"} for record in records]
+
+
 def anonymous(records: Sequence[Record]) -> list[Record]:
     """Returns records that tell a slide's content and scale, and nothing of whose it is.
 

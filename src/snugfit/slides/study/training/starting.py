@@ -3,19 +3,18 @@
 import shutil
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from snugfit.distributed.group.world import World
-from snugfit.errors import InputError
-from snugfit.files import locked, replacing
+from snugfit.files import replacing
 from snugfit.runner import Runner
 from snugfit.slides.study.cohorts.checking import save_previews
+from snugfit.slides.study.cohorts.leaks import without_digests
 from snugfit.slides.study.features.folder import ENCODER, open_features
 from snugfit.slides.study.runs.loading import files_read
-from snugfit.slides.study.runs.run import StudyRun, is_run, open_run
+from snugfit.slides.study.runs.run import RECORD, StudyRun, is_run, open_run
 from snugfit.slides.study.runs.run_files import check_free, check_resumable, replace_run
 from snugfit.slides.study.settings import RunSettings, check_unchanged, new_settings
 from snugfit.slides.study.sheets.sheet import located
@@ -26,6 +25,7 @@ from snugfit.slides.study.training.inheritance import inherited
 from snugfit.slides.study.training.limits import least, resumed_hardware
 from snugfit.slides.study.training.models import new_model, new_optimizer
 from snugfit.slides.study.training.study import Study, check_same_slides, examine
+from snugfit.slides.study.writing import shared_output
 
 _MOVABLE = "features", "start"  # paths, which may have changed when a run is resumed
 
@@ -59,18 +59,15 @@ def train(
     else:
         run = _new_run(folder, settings, study, start)
     say(describe_cohort(study))
-    world.check_same(digest_of_the_slides=zlib.crc32(repr(_undigested(run)).encode()))
+    world.check_same(digest_of_the_slides=zlib.crc32(repr(without_digests(run.slides)).encode()))
     run = _planned(run, study, hardware, bool(earlier), say, world)
-    with ExitStack() as stack:
-        if world.is_main_rank:
-            stack.enter_context(locked(folder))
-            # Another run may have begun meanwhile.
-            if not earlier and (old := check_free(folder, overwrite)):
-                replace_run(old, run, _inputs(study, settings, start))
-            _begin(run, study)
-        world.barrier("the run's folder")
-        if not is_run(folder):
-            raise InputError(f"rank 0's {folder} is not here. All machines have to share it.")
+
+    def begin() -> None:
+        if not earlier and (old := check_free(folder, overwrite)):  # one may have begun meanwhile
+            replace_run(old, run, _inputs(study, settings, start))
+        _begin(run, study)
+
+    with shared_output(folder / RECORD, world, begin):
         training = Training(run, study, hardware | run.limits, say, world)
         for fold in range(settings.folds):
             training.finish_fold(fold)
@@ -102,11 +99,6 @@ def _new_run(folder: Path, settings: RunSettings, study: Study, start: StudyRun 
     return replace(
         run, settings=replace(settings, model=settings.model or cohort.kind.encoder or "")
     )
-
-
-def _undigested(run: StudyRun) -> list[dict[str, Any]]:
-    """Returns the records less the digests, which may differ with a machine's decoders."""
-    return [{name: it for name, it in row.items() if name != "digests"} for row in run.slides]
 
 
 def _planned(
