@@ -10,7 +10,7 @@ from twins import batch, same_when_fitted, stack, train
 
 from snugfit import system
 from snugfit.runtime.disk import Disk
-from snugfit.runtime.extents import BLOCK, Extents, whole_blocks
+from snugfit.runtime.extents import BLOCK, Extents, Piece, cut, whole_blocks
 from snugfit.runtime.transfers import allocate, as_bytes
 
 
@@ -28,6 +28,11 @@ def test_copies_never_overlap_and_a_tier_never_fragments(seed):
         assert len(set(blocks)) == len(blocks)
         most = max(most, len(blocks))
         assert extents.end == most * BLOCK
+
+
+def test_neighbours_in_both_the_buffer_and_the_tier_are_moved_at_once():
+    pieces = [Piece(0, 10, 5), Piece(5, 15, 10), Piece(15, 30, 2), Piece(18, 32, 2)]
+    assert list(cut(pieces, 20)) == [(0, 10, 10), (10, 20, 5), (15, 30, 2), (18, 32, 2)]
 
 
 @pytest.fixture(params=["tuned", "portable"])

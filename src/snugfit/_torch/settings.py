@@ -1,8 +1,8 @@
 """The global switches that change what a kernel computes. A kernel runs under those of its call."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from operator import call
 from typing import Any
 
@@ -47,17 +47,27 @@ def applied(wanted: Settings) -> AbstractContextManager[None]:
     return _UNCHANGED if now == wanted else _changed(now, wanted)
 
 
-@contextmanager
-def _changed(now: Settings, wanted: Settings) -> Iterator[None]:
-    switches = zip(_SWITCHES, now, wanted, strict=True)
-    changes = [(put, old, new) for (_, put), old, new in switches if old != new]
-    try:
-        for put, _, new in changes:
-            put(new)
-        yield
-    finally:
-        for put, old, _ in changes:
+class _Changed:
+    """Sets the switches that differ. It keeps no state, so one serves every kernel and thread."""
+
+    def __init__(self, now: Settings, wanted: Settings) -> None:
+        switches = zip(_SWITCHES, now, wanted, strict=True)
+        self._changes = [(put, old, new) for (_, put), old, new in switches if old != new]
+
+    def __enter__(self) -> None:
+        try:
+            for put, _, new in self._changes:
+                put(new)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for put, old, _new in self._changes:
             put(old)
+
+
+_changed = cache(_Changed)
 
 
 class bare:

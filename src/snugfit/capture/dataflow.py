@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -92,24 +92,30 @@ class TiledProgram:
         for kernel in tape.kernels:
             _keep_activations(kernel)
 
-    @contextmanager
-    def without_duplicates(self, item: object, writes: Iterable[int]) -> Iterator[None]:
+    def without_duplicates(
+        self, item: object, writes: Iterable[int]
+    ) -> AbstractContextManager[None]:
         """Drops what a loop or an op makes in vain: what exists already, or is not in `writes`."""
         values, writes = self.program.activations, tuple(writes)
         spare = [values[buffer] for buffer in writes if values[buffer].storage is not None]
         if isinstance(item, int):
             spare += (values[b] for b in self.flow.graph.ops[item].writes if b not in writes)
-        before = [(value, value.storage, value.actual, value.relaid) for value in spare]
-        try:
-            yield
-        finally:
-            for value, storage, actual, relaid in before:
-                value.storage, value.actual, value.relaid = storage, actual, relaid
+        return _left_as_they_are(spare) if spare else nullcontext()
 
     def exactness(self, ops: Iterable[int]) -> Exactness:
         """Returns how closely a loop over these ops matches plain PyTorch."""
         kernels = (self.kernels[op] for op in ops)
         return least_exact(*(k.exactness for k in kernels if isinstance(k, TileKernel)))
+
+
+@contextmanager
+def _left_as_they_are(values: list[Value]) -> Iterator[None]:
+    before = [(value, value.storage, value.actual, value.relaid) for value in values]
+    try:
+        yield
+    finally:
+        for value, storage, actual, relaid in before:
+            value.storage, value.actual, value.relaid = storage, actual, relaid
 
 
 def _keep_activations(kernel: Kernel) -> None:

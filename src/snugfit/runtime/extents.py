@@ -102,9 +102,21 @@ def whole_blocks(nbytes: int) -> int:
 
 
 def cut(pieces: list[Piece], unit: int) -> Iterator[Piece]:
-    """Yields the same bytes, in pieces that cross no multiple of `unit` in the tier."""
-    for start, place, nbytes in pieces:
+    """Yields the same bytes, in the fewest pieces that cross no multiple of `unit` in the tier."""
+    for start, place, nbytes in _coalesced(pieces):
         while nbytes:
             size = min(nbytes, unit - place % unit)
             yield Piece(start, place, size)
             start, place, nbytes = start + size, place + size, nbytes - size
+
+
+def _coalesced(pieces: list[Piece]) -> list[Piece]:
+    """Joins each piece to the one before, if it follows that both in the buffer and in the tier."""
+    found = pieces[:1]
+    for piece in pieces[1:]:
+        start, place, nbytes = found[-1]
+        if piece[:2] == (start + nbytes, place + nbytes):
+            found[-1] = Piece(start, place, nbytes + piece.nbytes)
+        else:
+            found.append(piece)
+    return found
