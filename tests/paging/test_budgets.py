@@ -142,6 +142,26 @@ def test_a_layer_larger_than_the_budget_is_tiled(foreach):
     assert same_when_paged(program, "24MiB", compare=close).tiles > 1
 
 
+@pytest.mark.slow
+def test_a_layer_and_its_activations_are_both_larger_than_the_budget():
+    """With 128 tokens in each of two samples, they have as many elements as the weights."""
+
+    def run(net, x):
+        return net.down(net.gate(x).relu() * net.up(x)).square().mean()
+
+    def program(fit):
+        wide = {name: nn.Linear(256, 16384) for name in ("gate", "up")}
+        model = Net(run, **wide, down=nn.Linear(16384, 256)).double()
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        fit(model, optimizer=optimizer)
+        for _ in range(2):  # the second adds to gradients that were written in blocks
+            model(torch.randn(2, 128, 256).double()).backward()
+        optimizer.step()
+        return state_of(model)
+
+    assert same_when_paged(program, "28MiB", compare=close).tiles > 1
+
+
 def test_a_tied_table_larger_than_the_budget_is_tiled():
     def run(net, tokens):
         logits = nn.functional.linear(net.table(tokens).tanh(), net.table.weight) / 16

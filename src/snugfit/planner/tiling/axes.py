@@ -60,7 +60,7 @@ def choose_tile_specs(flow: Dataflow, grain: int) -> dict[int, TileSpec]:
     for op, access in rules.items():
         usual = [tile_axis for tile_axis in tile_axes[op] if tile_axis.axis not in access.spare]
         chosen = _by_merit(access, usual, merit, sizes[op], grain)
-        heavy = _for_heavy(flow, op, access, tile_axes[op], chosen)
+        heavy = _for_heavy(flow, op, access, tile_axes[op], chosen, grain)
         spec = _spec(access, heavy or chosen, sizes[op])
         if heavy and (flow.graph.ops[op].flops or access.spare):
             # Each direction makes it read an operand again, as a halo does.
@@ -72,7 +72,12 @@ def choose_tile_specs(flow: Dataflow, grain: int) -> dict[int, TileSpec]:
 
 
 def _for_heavy(
-    flow: Dataflow, op: int, access: Access, tile_axes: list[TileAxis], usual: list[TileAxis]
+    flow: Dataflow,
+    op: int,
+    access: Access,
+    tile_axes: list[TileAxis],
+    usual: list[TileAxis],
+    grain: int,
 ) -> list[TileAxis]:
     """Returns the axes along the rows of an op's heavy tensor, which lie in one piece, and its
     `usual` ones if those leave another large tensor whole. Empty with no such tensor."""
@@ -92,7 +97,14 @@ def _for_heavy(
     axis = next(unmerged, axes[0])
     leaves_large = any(is_large(t) and axis not in _axes_of(t) for t in access.tensors)
     more = [c for c in usual if leaves_large and c.axis not in access.reduced]
-    return [tile_axis for tile_axis in tile_axes if tile_axis.axis == axis or tile_axis in more]
+    if leaves_large and not more:  # a weight's gradient is summed over the tokens
+        more = [c for c in tile_axes if c.axis in axes and c.axis not in access.reduced]
+    # An activation can be as large as a weight by chance, and then a row may be a whole sample.
+    rows, nbytes = [axis], prod(heavy.shape) * heavy.itemsize
+    for inner in axes[axes.index(axis) + 1 : -1]:
+        if prod(access.domain[it] for it in rows) * grain < nbytes and inner not in access.reduced:
+            rows.append(inner)
+    return [tile_axis for tile_axis in tile_axes if tile_axis.axis in rows or tile_axis in more]
 
 
 def _axes_of(tensor: Operand | Result) -> list[int]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from functools import partial
+from itertools import pairwise
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from snugfit.planner.tiling.pricing import estimate
 _TOLERABLE = 1.1  # strips read and write in one piece, so they stay unless they cost this much more
 _WIDE = 2.0  # times the other edges, for a tile's innermost one
 _MOST_TRIES = 8
+_LEAST_GROWTH, _MOST_GROWTH = 1.5, 8  # of the number of tiles, from one try to the next
 Grid = tuple[int, ...]
 
 
@@ -27,6 +29,7 @@ class _Direction(NamedTuple):
     number: int
     size: int
     haloed: bool
+    is_folded: bool = False  # with the next one, into a single axis
 
 
 class GridSearch:
@@ -90,6 +93,8 @@ class GridSearch:
         best = self._shrunk(first, room, strips)
         if best.price > _TOLERABLE * ideal and sum(d.haloed for d in directions) > 1:
             squares = self._shrunk(first, room, blocks)
+            if self._context.is_paging:
+                squares = self._shrunk_by_sides(squares, room, blocks)
             best = squares if squares.price * _TOLERABLE < best.price else best
         return best._replace(waste=best.price - ideal)
 
@@ -120,6 +125,23 @@ class GridSearch:
             fixed = max(0.0, min(tried.workspace - saved / prod(grid), 0.9 * tried.workspace))
             best, last = min(best, tried, key=lambda priced: priced.price), tried
         return last if last.workspace <= room else best
+
+    def _shrunk_by_sides(
+        self, last: PricedLoop, room: int, grid_of: Callable[[int], Grid]
+    ) -> PricedLoop:
+        """A product of two large operands reads a strip of each for a tile. So its workspace falls
+        only with the root of the tiles, which `_shrunk` takes for a part that is fixed."""
+        for _ in range(_MOST_TRIES):
+            if last.workspace <= room:
+                break
+            factor = min(max((last.workspace / room) ** 2, _LEAST_GROWTH), _MOST_GROWTH)
+            tried = self._priced(
+                last.loop._replace(grid=grid_of(ceil(last.loop.tiles * factor))), room
+            )
+            if tried.price >= last.price:
+                break
+            last = tried
+        return last
 
     def _priced(self, loop: Loop, room: int) -> PricedLoop:
         context = self._context
@@ -158,7 +180,14 @@ class GridSearch:
                         tile_axis.size, sizes.get(tile_axis.direction, 2**62)
                     )
         haloed = {direction for spec in specs.values() for direction in spec.haloed}
-        return [_Direction(number, size, number in haloed) for number, size in sizes.items()]
+        tile_axes = (pair for spec in specs.values() for pair in pairwise(spec.tile_axes))
+        folds = {
+            (one.direction, other.direction) for one, other in tile_axes if one.axis == other.axis
+        }
+        return [
+            _Direction(number, sizes[number], number in haloed, (number, following) in folds)
+            for number, following in pairwise([*sizes, -1])
+        ]
 
     def _sink(self, op: int, buffers: tuple[int, ...], directions: list[_Direction]) -> Sink:
         dimensions = {direction.number: at for at, direction in enumerate(directions)}
@@ -199,6 +228,12 @@ def _strips(directions: list[_Direction], tiles: int) -> Grid:
 
 def _blocks(directions: list[_Direction], tiles: int) -> Grid:
     """Directions with no halo are free to cut. The others get tiles that are nearly square."""
+    for at, (outer, inner) in enumerate(pairwise(directions)):
+        # A tile across the end of a sample would read both samples whole, so these get strips.
+        if outer.is_folded and outer.haloed and inner.haloed:
+            both = inner._replace(size=outer.size * inner.size)
+            counts = _blocks([*directions[:at], both, *directions[at + 2 :]], tiles)
+            return *counts[:at], *_strips([outer, inner], counts[at]), *counts[at + 1 :]
     grid = [1] * len(directions)
     rest = [at for at, direction in enumerate(directions) if direction.haloed]
     for at in range(rest[0]):
@@ -206,12 +241,19 @@ def _blocks(directions: list[_Direction], tiles: int) -> Grid:
         tiles = ceil(tiles / grid[at])
     stretch = _WIDE
     while rest:
-        edge = (prod(directions[at].size for at in rest) / tiles / stretch) ** (1 / len(rest))
+        edge = _edge([directions[at].size for at in rest], tiles * stretch)
         size = directions[at := rest.pop()].size
         wanted = round(size / (edge * stretch)) if rest else tiles
         grid[at], stretch = _evenly(size, max(1, min(wanted, tiles))), 1.0
         tiles = ceil(tiles / grid[at])
     return tuple(grid)
+
+
+def _edge(sizes: list[int], tiles: float) -> float:
+    """Returns the edge of so many cubes. They span a direction whole that is shorter than that."""
+    *others, shortest = sizes = sorted(sizes, reverse=True)
+    edge: float = (prod(sizes) / tiles) ** (1 / len(sizes))
+    return _edge(others, tiles) if others and shortest < edge else edge
 
 
 def _shared_evenly(directions: list[_Direction], grid: Grid, tiles: int, ranks: int) -> Grid:
