@@ -33,7 +33,6 @@ import numpy as np
 from benchmarks.mosaics import BLOCK, GRID, block, classifier, mosaic, read_patches
 
 ENCODER = "hf-hub:facebook/dinov2-small"
-ALIGNED = "--slide-mpp", 0.98, "--mpp", 0.96, "--patch-size", 98, "--mask", "none"  # as its patches
 COARSE = "--slide-mpp", 0.97, "--mpp", 1.25  # so that a slide is 2 x 2 patches of 224 pixels
 SPLITS = ["train"] * 240 + ["valid"] * 60 + ["test"] * 100
 SNUGFIT = sys.executable, "-m", "snugfit", "slides"
@@ -103,7 +102,7 @@ def some(archive: Path, folder: Path, count: int) -> Path:
 
 def head(archive: Path, folder: Path) -> bool:
     sheet, features = cohort(archive, folder / "blocks", with_a_block), folder / "features"
-    command("features", sheet, "--output", features, "--model", ENCODER, *ALIGNED)
+    command("features", sheet, "--output", features, "--model", ENCODER, "--slide-mpp", 0.97)
     options = "--features", features, "--pool", "attention", "--overwrite"
     seconds = command("train", sheet, "--output", folder / "head", *options)
     auc, told = figure(folder / "head", "auc")

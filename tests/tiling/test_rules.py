@@ -203,6 +203,7 @@ for name, function in {
     "pad": lambda x: F.pad(x, (3, -2, 0, 7, 1, 1), value=2.5),
     "crop and reflect": lambda x: F.pad(x, (5, -3, -2, 9), "reflect"),
     "slices": lambda x: x[:, 1:, 3:-2:3, -9:] * x[1, 0, 2, 1:18:2],
+    "an empty slice": lambda x: torch.cat([x.sin(), x[..., x.shape[-1] :]], -1),
     "slices in place": slices_in_place,
     "cat": lambda x: torch.cat([torch.cat([x, x[:, :, :5].sin()], 2)] * 2, 1),
     "stack": lambda x: torch.stack([x, x.cos()], 2),

@@ -73,8 +73,9 @@ def _applied(found: Rule, grain: int, kernel: Kernel) -> list[Kernel]:
 def _is_worth_cutting(kernel: Kernel, grain: int) -> bool:
     arguments = leaves([kernel.args, *kernel.kwargs.values()])
     sizes = [item.layout.nbytes for item in arguments if isinstance(item, Ref)]
-    if 0 in sizes and kernel.operator.name != "cat" and "batch_norm" not in kernel.operator.name:
-        return False
+    name = kernel.operator.name
+    if 0 in sizes and name not in ("cat", "slice_backward") and "batch_norm" not in name:
+        return False  # only those rules expect an operand with no elements
     sizes += [value.nbytes for value in kernel.results if value]
     # A small view of a large tensor counts, or all of that would be needed in memory.
     sizes += [value.nbytes for value in kernel.reads if not value.external]
