@@ -21,16 +21,15 @@ from snugfit.slides.segmentation.regions import Regions, on_whole_strides
 from snugfit.slides.segmentation.run import RECORD, SegmentationRun, Settings, is_run, open_run
 from snugfit.slides.segmentation.study import Study, examine
 from snugfit.slides.slide import Slide
-from snugfit.slides.study.cohorts.checking import threads_for
+from snugfit.slides.study.cohorts.checking import save_missing_previews, threads_for
 from snugfit.slides.study.cohorts.leaks import without_digests
-from snugfit.slides.study.mapping import map_in_threads
 from snugfit.slides.study.models.encoders import Encoder, create_encoder, freeze
 from snugfit.slides.study.models.sources import ModelSource, find_model
 from snugfit.slides.study.runs.run_files import check_vacant, replace_files, runner_files
 from snugfit.slides.study.settings import check_unchanged
 from snugfit.slides.study.sheets.sheet import located
 from snugfit.slides.study.training.limits import least, resumed_hardware
-from snugfit.slides.study.writing import one_of_many, shared_output
+from snugfit.slides.study.writing import shared_output
 from snugfit.units import format_bytes
 
 _WINDOW, _WINDOWS = 192, 32  # their side and their number, that features are standardised by
@@ -151,15 +150,12 @@ def _planned(
 
 
 def _save_previews(run: SegmentationRun, study: Study) -> None:
-    cohort, paths = study.cohort, training.preview_paths(run)
-
-    def save(at: int) -> None:
-        with one_of_many(paths[at], is_durable=False) as partial:
-            picture = previews.annotated(cohort.slide(at), cohort.truth(at, run.classes))
-            picture.save(partial, "PNG", compress_level=1)
-
-    missing = [at for at, path in enumerate(paths) if not path.exists()]
-    map_in_threads("previews", save, missing, threads_for(cohort.checked.slides))
+    cohort = study.cohort
+    save_missing_previews(
+        training.preview_paths(run),
+        lambda at: previews.annotated(cohort.slide(at), cohort.truth(at, run.classes)),
+        threads_for(cohort.checked.slides),
+    )
 
 
 def _files_of(run: SegmentationRun) -> set[Path]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL.Image import Image
+
 from snugfit.errors import InputError
 from snugfit.slides.cells import THREADS
 from snugfit.slides.channels import commonest, matched
@@ -114,10 +116,21 @@ def refuse(what: str, problems: Sequence[str]) -> None:
 def save_previews(slides: Sequence[Slide], paths: Sequence[Path]) -> None:
     """Writes the previews of the masks that are not there yet."""
 
+    def draw(at: int) -> Image | None:
+        return preview(slides[at].header, mask) if (mask := slides[at].mask) else None
+
+    save_missing_previews(paths, draw, threads_for(slides))
+
+
+def save_missing_previews(
+    paths: Sequence[Path], draw: Callable[[int], Image | None], threads: int
+) -> None:
+    """Writes what `draw` returns, if anything, for the index of each path that has no file."""
+
     def save(at: int) -> None:
-        if mask := slides[at].mask:
+        if (picture := draw(at)) is not None:
             with one_of_many(paths[at], is_durable=False) as partial:
-                preview(slides[at].header, mask).save(partial, "PNG", compress_level=1)
+                picture.save(partial, "PNG", compress_level=1)
 
     missing = [at for at, path in enumerate(paths) if not path.exists()]
-    map_in_threads("previews", save, missing, threads_for(slides))
+    map_in_threads("previews", save, missing, threads)
