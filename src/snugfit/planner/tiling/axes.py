@@ -79,8 +79,12 @@ def _for_heavy(
     usual: list[TileAxis],
     grain: int,
 ) -> list[TileAxis]:
-    """Returns the axes along the rows of an op's heavy tensor, which lie in one piece, and its
-    `usual` ones if those leave another large tensor whole. Empty with no such tensor."""
+    """Returns the axes along the rows of an op's heavy tensor, which lie in one piece. Empty with
+    no such tensor.
+
+    If those leave another large tensor whole, it adds the `usual` ones, or else the heavy tensor's
+    other axes.
+    """
     buffers = (*flow.operands[op], *flow.graph.ops[op].writes)
     found = [pair for pair in zip(access.tensors, buffers, strict=True) if pair[1] in flow.heavy]
     # Logits can be just as large as their weight. A result may be that weight's gradient.

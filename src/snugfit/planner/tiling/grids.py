@@ -180,10 +180,8 @@ class GridSearch:
                         tile_axis.size, sizes.get(tile_axis.direction, 2**62)
                     )
         haloed = {direction for spec in specs.values() for direction in spec.haloed}
-        tile_axes = (pair for spec in specs.values() for pair in pairwise(spec.tile_axes))
-        folds = {
-            (one.direction, other.direction) for one, other in tile_axes if one.axis == other.axis
-        }
+        pairs = (pair for spec in specs.values() for pair in pairwise(spec.tile_axes))
+        folds = {(one.direction, other.direction) for one, other in pairs if one.axis == other.axis}
         return [
             _Direction(number, sizes[number], number in haloed, (number, following) in folds)
             for number, following in pairwise([*sizes, -1])
