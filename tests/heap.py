@@ -2,11 +2,11 @@
 
 import gc
 
-from snugfit import system
+from snugfit import garbage_collector
 
-ALL_OBJECTS = system.all_objects
+WITH_FROZEN = garbage_collector._with_frozen
 
 
 def freeze_libraries():
     gc.freeze()
-    system.all_objects = lambda *_: gc.get_objects()
+    garbage_collector._with_frozen = lambda found, roots: found

@@ -1,22 +1,17 @@
 """What the operating system says about memory and folders."""
 
 import ctypes
-import gc
 import mmap
 import os
 import platform
 import re
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 LINUX = sys.platform == "linux"  # tests switch it off, to take the portable paths
-_NEW_OBJECTS = 200_000
 _PAGE_OUT = 21  # MADV_PAGEOUT, which never loses data
 
 # The files with a group's limits and its use, and the prefix of the fields in memory.stat.
@@ -45,60 +40,6 @@ def trim_heap() -> None:
     """Gives freed memory back to the system, since glibc keeps blocks of up to 32 MiB."""
     if LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-class _Collections:
-    """Sets how many new objects start the garbage collector, for all threads that ask."""
-
-    _lock, _requests, _usual = threading.RLock(), 0, 0
-
-    @classmethod
-    @contextmanager
-    def asking(cls, change: int) -> Iterator[None]:
-        cls._add(change)
-        try:
-            yield
-        finally:
-            cls._add(-change)
-
-    @classmethod
-    def _add(cls, change: int) -> None:
-        with cls._lock:
-            before, cls._requests = cls._requests, cls._requests + change
-            if before <= 0 < cls._requests:
-                cls._usual = gc.get_threshold()[0]
-                gc.set_threshold(cls._usual and max(cls._usual, _NEW_OBJECTS))
-            elif cls._requests <= 0 < before and gc.get_threshold()[0] == _NEW_OBJECTS:
-                gc.set_threshold(cls._usual)
-
-
-@contextmanager
-def fewer_collections() -> Iterator[None]:
-    """Holds the garbage collector back. The many objects of a recording or a plan would pass for
-    old ones, and set off a walk of the whole heap every few steps."""
-    with _Collections.asking(+1):
-        yield
-
-
-def usual_collections() -> AbstractContextManager[None]:
-    """Returns a context that suspends `fewer_collections`."""
-    return _Collections.asking(-1)
-
-
-def all_objects(*variables: Any) -> list[Any]:
-    """Returns the objects that the garbage collector tracks, with those that have been frozen.
-
-    Those are found from the others, from the modules, and from these `variables`.
-    """
-    found = gc.get_objects()
-    if gc.get_freeze_count():  # to thaw them and freeze again would keep today's garbage for good
-        seen, frontier = set(map(id, found)), [*found, sys.modules, variables]
-        while frontier:
-            referents = filter(gc.is_tracked, gc.get_referents(*frontier))
-            fresh = {id(item): item for item in referents if id(item) not in seen}
-            seen.update(fresh)
-            found += (frontier := list(fresh.values()))
-    return found
 
 
 def total_bytes() -> int:

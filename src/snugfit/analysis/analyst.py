@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from snugfit import system
 from snugfit.analysis.cluster import AFTER_THE_PASS, Replicas, arrivals
 from snugfit.analysis.dry_run import Job, Recording, is_lazy, recorded
 from snugfit.analysis.host_time import host_seconds
@@ -21,6 +20,7 @@ from snugfit.engine.options import Options
 from snugfit.engine.peaks import with_rounding
 from snugfit.engine.planning import Limit, Planning, planning_for, planning_within
 from snugfit.errors import BudgetError
+from snugfit.garbage_collector import fewer_collections
 from snugfit.graph.lifetimes import plain_peak
 from snugfit.graph.occupancy import eager_steps
 from snugfit.planner import Plan
@@ -46,7 +46,7 @@ class Analyst:
         with (
             replicas.counting_ids() if replicas else nullcontext(),
             self._recorded(job, planning) as recording,
-            system.fewer_collections(),
+            fewer_collections(),
         ):
             return self._analysis(job, recording, replicas)
 

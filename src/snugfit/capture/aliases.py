@@ -2,12 +2,10 @@
 
 import ctypes
 import gc
-import inspect
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +13,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from snugfit import system
 from snugfit._torch.tensors import key_of, storage_of
+from snugfit.garbage_collector import all_objects, local_variables
 
 _CONTAINERS = dict, tuple  # the collector stops tracking these when they hold nothing that it does
 _DEEPEST_SEARCH = 4
@@ -131,8 +129,8 @@ class Reachable(NamedTuple):
 def reachable() -> Reachable:
     """Finds all arrays and tensors by a slow scan of referents, since `gc` lists no arrays."""
     found = Reachable([], set())
-    variables = list(_local_variables())
-    items: Iterable[Any] = gc.get_referents(*system.all_objects(*variables)) + variables
+    variables = local_variables()
+    items: Iterable[Any] = gc.get_referents(*all_objects(*variables)) + variables
     for _ in range(_DEEPEST_SEARCH):
         untracked = []
         for item in items:
@@ -173,23 +171,3 @@ class ArraySearch:
             known = self._Finding(StorageWeakRef(storage), users, is_resizable, found)
             self._findings[key] = known
         return known.has_array
-
-
-def _local_variables() -> Iterator[Any]:
-    """Yields the local variables of running functions, which `gc` does not see."""
-    for innermost in sys._current_frames().values():
-        frame: Any = innermost
-        while frame:
-            if not frame.f_globals.get("__name__", "").startswith("snugfit."):
-                yield from _variables_of(frame)
-            frame = frame.f_back
-
-
-def _variables_of(frame: FrameType) -> list[Any]:
-    variables = frame.f_locals
-    found = list(variables.values())
-    # Before Python 3.13 that is a copy, which a function keeps, and with it what it has deleted.
-    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and sys.getrefcount(variables) <= 3:  # so the program has not called `locals()`
-        variables.clear()
-    return found

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from snugfit import system
 from snugfit._torch import profiling
 from snugfit._torch.dispatch import no_autocast, no_torch_function
 from snugfit.capture.backward_inference import BackwardInference, Node, Origins
@@ -20,6 +19,7 @@ from snugfit.capture.saving import Saver, keep_attributes
 from snugfit.capture.sites import Sites
 from snugfit.capture.tape import SyncPoint, Tape
 from snugfit.capture.tensors import is_ordinary, tensors_in
+from snugfit.garbage_collector import fewer_collections
 
 Nodes = list[tuple[Node, Derivative]]
 
@@ -86,7 +86,7 @@ def infer_backward(
     """Returns the autograd nodes of a call, with what each will need and make."""
     tape = saver.tape
     with (
-        system.fewer_collections(),
+        fewer_collections(),
         saver.while_recording(infers=True),
         no_torch_function(),
         no_autocast(),

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from snugfit import system
 from snugfit.capture.kernel import Kernel
 from snugfit.capture.values import Value
+from snugfit.garbage_collector import fewer_collections
 
 _PREFIXES = "_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"
 _SCALARS_IN_A_TENSOR = "_foreach_addcdiv", "_foreach_addcmul"
@@ -38,7 +38,7 @@ def _count(args: tuple[Any, ...]) -> int:
     return next((len(item) for item in args if isinstance(item, list | tuple)), 0)
 
 
-@system.fewer_collections()
+@fewer_collections()
 def in_chains(kernels: list[Kernel]) -> list[Kernel]:
     """Orders kernels so that all work on one item is done before the next begins."""
     needs = _dependencies(kernels)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from snugfit import system
 from snugfit._torch import autograd, profiling, settings
 from snugfit._torch.dispatch import (
     Args,
@@ -69,6 +68,7 @@ from snugfit.capture.tape import SMALL, SyncPoint, Tape
 from snugfit.capture.tensors import Layout, is_ordinary, tensors_in
 from snugfit.capture.values import Ref
 from snugfit.errors import UnsupportedError
+from snugfit.garbage_collector import fewer_collections, usual_collections
 from snugfit.graph import Site
 from snugfit.units import KiB
 
@@ -131,7 +131,7 @@ class Recorder(ThreadMode):
             # A backward pass in here must not move to autograd's threads, which have no barriers.
             with (
                 torch.autograd.set_multithreading_enabled(False),
-                nullcontext() if self.began_warm else system.fewer_collections(),
+                nullcontext() if self.began_warm else fewer_collections(),
                 profiling.hidden(),
                 barriers.guarded(self),
             ):
@@ -172,7 +172,7 @@ class Recorder(ThreadMode):
             return self._run_to(sync_point)
         self._tape.guards.before_running(thoroughly=False)
         self._tape.reclaim()
-        with profiling.shown(), system.usual_collections():
+        with profiling.shown(), usual_collections():
             self._run_to(sync_point)
         return self._tape.copy_sources()
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit import system
 from snugfit._torch import autograd, profiling
 from snugfit._torch.dispatch import DispatchKey, excluding, no_dispatch_modes, no_torch_function
 from snugfit._torch.tensors import (
@@ -32,6 +31,7 @@ from snugfit._torch.tensors import (
     unwrapped,
 )
 from snugfit.capture import aliases
+from snugfit.garbage_collector import all_objects
 
 NO_DATA = (
     "snugfit has not computed this tensor. Either the forward pass that made it failed, or its "
@@ -234,7 +234,7 @@ def tensors_on(keys: Container[int]) -> dict[int, list[Tensor]]:
     """Returns all Python tensors on these storages, by a slow scan of every object."""
     found = defaultdict(list)
     with no_torch_function():  # other people's subclasses may refuse any question
-        for item in system.all_objects():
+        for item in all_objects():
             if issubclass(type(item), Tensor) and is_ordinary(item) and storage_key(item) in keys:
                 found[storage_key(item)].append(item)
     return found

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-from snugfit import system
 from snugfit._torch import autograd
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
 from snugfit.capture import interrupts
@@ -25,6 +24,7 @@ from snugfit.capture.tape import SyncPoint
 from snugfit.capture.tensors import bytes_by_storage
 from snugfit.engine.costs import Work
 from snugfit.engine.driver import Driver, PlanMode
+from snugfit.garbage_collector import fewer_collections
 from snugfit.graph import Phase, Run
 
 Gradients = Sequence[Tensor | None]
@@ -63,7 +63,7 @@ class BackwardHooks:
         steps, kernels = executor.plan.steps[executor.cursor :], program.kernels
         return [kernels[s.op] for s in steps if isinstance(s, Run) and s.op < len(kernels)]
 
-    @system.fewer_collections()
+    @fewer_collections()
     def attach(self, nodes: list[tuple[Node, Derivative]], running: Node = None) -> None:
         """Autograd is going through the hooks of the `running` node, so it gets its own later."""
         if not nodes:

@@ -11,7 +11,6 @@ from weakref import WeakSet
 
 from torch import OutOfMemoryError
 
-from snugfit import system
 from snugfit._torch import settings
 from snugfit._torch.engine_proxy import Pass, Reach, Wrapper
 from snugfit._torch.patches import temporarily
@@ -44,6 +43,7 @@ from snugfit.engine.tiler import Tiler, Timings
 from snugfit.engine.unplanned import growth_in_order
 from snugfit.engine.workspaces import WorkspaceLimits
 from snugfit.errors import BudgetError, BudgetWarning
+from snugfit.garbage_collector import fewer_collections
 from snugfit.graph import Phase
 from snugfit.planner.tiling import Tiling
 from snugfit.runtime.executor import Executor
@@ -267,7 +267,7 @@ class Driver:
         self.make_room()
         count = self.tape.put_update_first()
         inputs = self._inputs(PlanRequest(SyncPoint("the end of the update"), kernels=count), True)
-        with self.progress.planning(), system.fewer_collections():
+        with self.progress.planning(), fewer_collections():
             if count == len(self.tape.kernels):
                 choice = self.plan_cache.choose(choose_untiled, inputs, None)
             else:
@@ -283,7 +283,7 @@ class Driver:
         self.stop()
         self.tape.prune()
         self.make_room()
-        with self.progress.planning(), system.fewer_collections():
+        with self.progress.planning(), fewer_collections():
             choice = self._choose(request, mode)
         if choice:
             self._warn_of_bookkeeping(request, choice)
@@ -460,7 +460,7 @@ class Driver:
         unpaged: TiledProgram | None = None,
     ) -> BudgetError:
         """Returns why there is no plan. `deferring` has stand-ins for large outputs."""
-        with self.progress.planning(), system.fewer_collections():
+        with self.progress.planning(), fewer_collections():
             inputs = self._inputs(request).without_lingering()
             # The budget that it names must also work for a model that is fitted afresh.
             programs = [inputs.program(measured) for measured in (True, False)]

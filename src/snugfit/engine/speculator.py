@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from snugfit import system
 from snugfit._torch import profiling, settings
 from snugfit.capture.program import PlanRequest
 from snugfit.capture.values import Ref
@@ -13,6 +12,7 @@ from snugfit.engine.driver import Driver
 from snugfit.engine.memory_tracker import StepStats
 from snugfit.engine.plan_cache import CachedPlan, CallKey
 from snugfit.engine.speculation import Speculation
+from snugfit.garbage_collector import usual_collections
 from snugfit.units import KiB
 
 _BYTES_FOR_AN_OP = 256 * KiB  # that a disk moves in the time that it takes to plan one op
@@ -55,9 +55,7 @@ class Speculator:
         elif speculation.may_run(executor.cursor):
             try:
                 # A loop may read a source for hours, and that is the user's code.
-                collections = (
-                    system.usual_collections if speculation.reads_a_source else nullcontext
-                )
+                collections = usual_collections if speculation.reads_a_source else nullcontext
                 with (
                     settings.bare(),
                     profiling.shown(),

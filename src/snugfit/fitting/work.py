@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from snugfit import system
 from snugfit._torch import settings
 from snugfit.capture import interrupts
 from snugfit.engine.live_eviction import kept_by_the_program
@@ -16,6 +15,7 @@ from snugfit.engine.planned_call import PlannedCall, Request, Scope
 from snugfit.errors import BudgetError
 from snugfit.fitting import active
 from snugfit.fitting.deferral import DeferralPolicy
+from snugfit.garbage_collector import fewer_collections
 from snugfit.paging.offload_policy import OffloadPolicy
 from snugfit.paging.pager import Pager
 
@@ -110,7 +110,7 @@ class Work:
         is_warm = signature and self._steps.traces.was_followed
         with (
             interrupts.held(),
-            system.fewer_collections() if is_warm else nullcontext(),
+            fewer_collections() if is_warm else nullcontext(),
             (self._measured if self._deferral.overlaps(request, inputs) else self.measured)(then),
             self._paging(request),
         ):

@@ -13,6 +13,7 @@ from snugfit.distributed.group.process_group import ProcessGroup
 from snugfit.distributed.parallel.pieces import pieces_of, resize, spans
 from snugfit.distributed.parallel.shards import RowSharding, is_per_row, whole_pieces, whole_sparse
 from snugfit.errors import RankError
+from snugfit.garbage_collector import all_objects
 
 State = dict[str, Any]
 _ABOUT = "a whole table"
@@ -21,7 +22,7 @@ _ABOUT = "a whole table"
 def optimizers() -> list[Optimizer]:
     """Returns every live optimizer. Nothing tells a parameter of its optimizer, and Adagrad makes
     its state before any step."""
-    return [item for item in system.all_objects() if issubclass(type(item), Optimizer)]
+    return [item for item in all_objects() if issubclass(type(item), Optimizer)]
 
 
 def shard_table(

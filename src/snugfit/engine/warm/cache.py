@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import le
 
-from snugfit import system
 from snugfit.capture.signature import Signature
 from snugfit.engine.driver import Driver
 from snugfit.engine.plan_log import described
@@ -15,6 +14,7 @@ from snugfit.engine.warm.growth import ALIGNMENT
 from snugfit.engine.warm.planning import TracePlanner
 from snugfit.engine.warm.recording import Memory, Recording, tiers_of_pages
 from snugfit.engine.warm.trace import Trace
+from snugfit.garbage_collector import fewer_collections
 
 _MOST_KINDS = 16
 _MOST_OPS = 20_000  # in all traces
@@ -97,7 +97,7 @@ class TraceCache:
             return False
         return tiers_of_pages(driver.tape) == recording.tiers
 
-    @system.fewer_collections()
+    @fewer_collections()
     def _traced(
         self, kind: _Kind, sizes: tuple[int, ...], memory: Memory, others: list[Trace]
     ) -> Trace | None:
