@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from snugfit.errors import InputError
 from snugfit.slides.segmentation.label_image import IGNORED
+from snugfit.slides.study.models.standardisation import centre_and_spread
 
 _WIDTH = 64
 _FINEST = 4  # the stride that classes are decided at; the scores are interpolated from there
@@ -111,9 +112,7 @@ class Segmenter(nn.Module):
         """Measures the encoder's features on small pieces of the training slides."""
         each = [[it[0].flatten(1) for it in self._maps(pixels)] for pixels in samples]
         for lateral, parts in zip(self.lateral, zip(*each, strict=True), strict=True):
-            variance, centre = torch.var_mean(torch.cat(parts, 1)[..., None, None], 1, correction=0)
-            # A feature that is dead in these slides must not be magnified in others.
-            spread = (variance + 0.01 * variance.mean() + 1e-12).sqrt()
+            centre, spread = centre_and_spread(torch.cat(parts, 1)[..., None, None], 1)
             lateral.load_state_dict({"centre": centre, "spread": spread}, strict=False)
 
     def _maps(self, pixels: Tensor) -> list[Tensor]:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snugfit.slides.study.models.classifier import Classifier
+from snugfit.slides.study.models.standardisation import centre_and_spread
 
 
 def penalty(model: Classifier, samples: int) -> float:
@@ -15,9 +16,7 @@ def penalty(model: Classifier, samples: int) -> float:
 def fit_head(model: Classifier, features: Tensor, weighted: Tensor) -> None:
     """Fits the head on standardised features, with a ridge penalty. A random head would pass the
     encoder noise for longer than a small cohort lasts."""
-    variance, centre = torch.var_mean(features.double(), 0, correction=0)
-    # A feature that is dead in these slides must not be magnified in others.
-    spread = (variance + 0.01 * variance.mean() + 1e-12).sqrt()
+    centre, spread = centre_and_spread(features.double(), 0)
     rows, task = (features - centre) / spread, model.task
     shapes = model.head.weight.shape, task.scores, task.offsets
     weight, bias, offsets = (rows.new_zeros(shape, requires_grad=True) for shape in shapes)
