@@ -222,6 +222,12 @@ for name, function in {
     "softmax": lambda x: (x.softmax(1), x.log_softmax(3), x.flatten(2).softmax(2)),
     "along an axis": lambda x: (x.cumsum(1), *x.sort(1), *x.topk(2, 1), F.glu(x, 1)),
     "gather": lambda x: x.gather(1, classes(x)[:, None]),
+    "bucketize": lambda x: (
+        x * torch.bucketize(x.contiguous(), torch.tensor([-1, 0, 0.5]), right=True)
+    ),
+    "searchsorted": lambda x: (
+        x * torch.searchsorted(x.sort().values.contiguous(), x.sin().contiguous())
+    ),
     "index_select": lambda x: x.index_select(1, torch.tensor([3, 0, 0])),
     "scatter": lambda x: x * torch.zeros_like(x).scatter_(1, classes(x)[:, None], 1),
     "one-hot": lambda x: x * F.one_hot(classes(x), 4).permute(0, 3, 1, 2),

@@ -1,4 +1,4 @@
-"""Embeddings. A table that is paged may be cut too, by its rows."""
+"""Embeddings, and searches in sorted rows. A table that is paged may be cut too, by its rows."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from snugfit.capture.rules.lowering import FIRST, Lowering, WholeError
 from snugfit.capture.rules.table import rule
+from snugfit.capture.values import Ref
 from snugfit.graph import Kind
 from snugfit.graph.access import Tile
 
@@ -55,6 +56,24 @@ def embedding_gradient(cut: Lowering) -> None:
         gates=FIRST,
         **_rows(rows, cut.kernel.paging, whole=() if sums else range(rows)),
     )
+
+
+@rule("bucketize searchsorted", "by the values that are sought, in whole sorted rows")
+def search(cut: Lowering) -> None:
+    domain, again, sought = cut.result.layout.shape, cut.again(), cut.args.self
+    if not isinstance(sought, Ref):
+        raise WholeError
+
+    def compute(tile: Tile, *parts: Tensor) -> Any:
+        return again(tile, *(part.contiguous() for part in parts))  # or the kernel would warn
+
+    everywhere = range(len(domain))
+    operands: Any = [
+        (ref, everywhere if name == "self" else [*range(len(ref.layout.shape) - 1), None])
+        for name, ref in vars(cut.args).items()
+        if isinstance(ref, Ref)
+    ]
+    cut.tile(compute, domain, operands, [(cut.result, everywhere)])
 
 
 def _rows(axis: int, is_paged: bool, whole: Any = ()) -> dict[str, Any]:

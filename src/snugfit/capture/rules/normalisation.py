@@ -133,6 +133,7 @@ def _dense(part: Tensor, dtype: torch.dtype) -> Tensor:
     """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
     _batch_norm_with_update cudnn_batch_norm native_group_norm""",
     _LIVE,
+    takes_empty=True,
 )
 def normalise(cut: Lowering) -> None:
     norm = _Channels(cut)
@@ -182,6 +183,7 @@ def _unread_reserve(cut: Lowering, reserve: Value) -> None:
     """native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward
     native_group_norm_backward""",
     _LIVE,
+    takes_empty=True,
 )
 def normalise_backward(cut: Lowering) -> None:
     norm, (of_source, of_weight, of_bias) = _Channels(cut), cut.results

@@ -13,7 +13,7 @@ from snugfit.graph.access import Span, Tile, extents
 _PLACED = "each tile takes the parts of its operands that fall in it"
 
 
-@rule("cat stack", _PLACED)
+@rule("cat stack", _PLACED, takes_empty=True)
 def cat(cut: Lowering) -> None:
     shape, refs = cut.result.layout.shape, [ref for ref in cut.refs if ref.layout.numel]
     dim = cut.args.dim % len(shape)
@@ -55,7 +55,7 @@ def pad(cut: Lowering) -> None:
     cut.tile(compute, domain, operands, [(cut.result, range(len(domain)))], copies=0)
 
 
-@rule("slice_backward select_backward", _PLACED)
+@rule("slice_backward select_backward", _PLACED, takes_empty=True)
 def unslice(cut: Lowering) -> None:
     domain, gradient = cut.result.layout.shape, cut.args.grad_output
     dim, step, everywhere = cut.args.dim % len(domain), cut.get("step", 1), range(len(domain))

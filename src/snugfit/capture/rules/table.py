@@ -21,6 +21,7 @@ class Rule(NamedTuple):
     lower: Lower
     summary: str  # for the docs
     is_cached: bool = False  # its parts hold no state, and follow from layouts and numbers alone
+    takes_empty: bool = False  # it expects operands with no elements
 
 
 POINTWISE = "every op that torch tags as pointwise"
@@ -28,9 +29,11 @@ LISTS = "_foreach_"
 RULES: dict[str, Rule] = {}  # by op name; an op in place goes by the name of its plain form
 
 
-def rule(names: str, summary: str, is_cached: bool = True) -> Callable[[Lower], Lower]:
+def rule(
+    names: str, summary: str, is_cached: bool = True, takes_empty: bool = False
+) -> Callable[[Lower], Lower]:
     def register(lower: Lower) -> Lower:
-        RULES.update(dict.fromkeys(names.split(), Rule(lower, summary, is_cached)))
+        RULES.update(dict.fromkeys(names.split(), Rule(lower, summary, is_cached, takes_empty)))
         return lower
 
     return register
@@ -52,7 +55,7 @@ def lowered(kernel: Kernel, grain: int) -> list[Kernel]:
     """Kernels that do the same, and can be tiled. One that is small or has no rule is itself."""
     if kernel.parts is None:
         kernel.parts = []
-        if (found := rule_for(kernel.op)) and _is_worth_cutting(kernel, grain):
+        if (found := rule_for(kernel.op)) and _is_worth_cutting(kernel, found, grain):
             lower = partial(_applied, found, grain)
             is_cached = found.is_cached and kernel.generator is None
             kernel.parts = (
@@ -70,12 +73,11 @@ def _applied(found: Rule, grain: int, kernel: Kernel) -> list[Kernel]:
         return []
 
 
-def _is_worth_cutting(kernel: Kernel, grain: int) -> bool:
+def _is_worth_cutting(kernel: Kernel, found: Rule, grain: int) -> bool:
     arguments = leaves([kernel.args, *kernel.kwargs.values()])
     sizes = [item.layout.nbytes for item in arguments if isinstance(item, Ref)]
-    name = kernel.operator.name
-    if 0 in sizes and name not in ("cat", "slice_backward") and "batch_norm" not in name:
-        return False  # only those rules expect an operand with no elements
+    if 0 in sizes and not found.takes_empty:
+        return False
     sizes += [value.nbytes for value in kernel.results if value]
     # A small view of a large tensor counts, or all of that would be needed in memory.
     sizes += [value.nbytes for value in kernel.reads if not value.external]
