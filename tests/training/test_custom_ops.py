@@ -9,6 +9,7 @@ from twins import Net, batch, same_when_fitted, stack, train
 import snugfit
 from snugfit.capture.rules import RULES
 from snugfit.errors import UnsupportedError
+from snugfit.units import MiB
 
 
 def mixing(x: Tensor) -> Tensor:
@@ -29,6 +30,8 @@ def widened(x: Tensor) -> Tensor:
 LIBRARY = torch.library.Library("snugfit_tests", "FRAGMENT")
 LIBRARY.define("opaque(Tensor x) -> Tensor")
 LIBRARY.impl("opaque", widened, "CPU")
+LIBRARY.define("hungry(Tensor x) -> Tensor")
+LIBRARY.impl("hungry", lambda x: x.repeat(3, 1, 1).sum(0), "CPU")
 PURE = custom("pure", widened, torch.empty_like)
 NARROW = custom("narrow", mixing, torch.empty_like)
 CAST = custom("cast", widened, torch.empty_like)
@@ -81,3 +84,15 @@ def test_an_op_with_a_rule_and_a_wrong_fake_kernel_is_refused():
             same_when_fitted(under_autocast(NARROW))
     finally:
         del RULES["snugfit_tests::narrow"]
+
+
+def test_later_steps_leave_room_for_what_an_opaque_kernel_has_taken():
+    def run(net, x):
+        x = net.before(x)
+        return net.after(x + torch.ops.snugfit_tests.hungry(x.detach()))
+
+    model = snugfit.fit(Net(run, before=stack(depth=12), after=stack()), "16MiB")
+    with pytest.warns(snugfit.BudgetWarning):
+        [train(model, batch(8192)) for _ in range(2)]
+    train(model, batch(8192))
+    assert snugfit.report(model).measured_peak <= 16 * MiB

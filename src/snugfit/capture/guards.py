@@ -159,6 +159,11 @@ class Guards:
         """Notes that a plan has left `nbytes` free for copies."""
         self._room = max(self._room or 0, nbytes)
 
+    def take_room(self, nbytes: int) -> None:
+        """Notes that an op which no plan knows of has taken `nbytes` of the room for copies."""
+        if self._room is not None:
+            self._room -= nbytes
+
     def forget_room(self) -> None:
         """Has the room for copies be found again, since memory has been freed."""
         self._room = None

@@ -65,7 +65,7 @@ from snugfit.capture.rules.table import rule_for
 from snugfit.capture.sites import Locator
 from snugfit.capture.survey import raise_if_misused
 from snugfit.capture.tape import SMALL, SyncPoint, Tape
-from snugfit.capture.tensors import Layout, is_ordinary, tensors_in
+from snugfit.capture.tensors import Layout, bytes_by_storage, is_ordinary, is_sparse, tensors_in
 from snugfit.capture.values import Ref
 from snugfit.errors import UnsupportedError
 from snugfit.garbage_collector import fewer_collections, usual_collections
@@ -358,6 +358,7 @@ class Recorder(ThreadMode):
             may_be_direct = not (operator.random or (is_blank and self._tape.is_paging))
             is_list = op is torch.ops.aten.empty.memory_format and _may_be_a_list(made[0])
             if is_list or (may_be_direct and self._is_bookkeeping(made, sources, targets)):
+                self._tape.guards.take_room(sum(result.nbytes for result in prediction.fresh))
                 return self._run_directly(op, args, kwargs, targets)
             if any(layout.device == self._tape.device for layout in made):
                 return self._record(op, operator, prediction, args, kwargs, tensors, targets)
@@ -525,25 +526,23 @@ class Recorder(ThreadMode):
         self._obstruct(f"it calls {op.name()}, which snugfit cannot see into")
         if tensors or op.namespace == "aten":
             ordinary = list(filter(is_ordinary, tensors))
-            self._settle(operator.name, ordinary, operator.random, makes_results=True)
+            # Beside its result, a sparse kernel often makes a dense copy of an operand.
+            copies = 2 if any(map(is_sparse, tensors)) else 1
+            self._settle(operator.name, ordinary, operator.random, copies)
         if self._speculator:
             self._speculator.squash(f"no plan has room for {op.name()}")
         result = self._run_directly(op, args, kwargs, written(operator, args, kwargs))
-        if op.namespace != "aten":
-            given = {storage_key(tensor) for tensor in tensors if is_ordinary(tensor)}
-            for item in leaves(result):
-                if (
-                    isinstance(item, Tensor)
-                    and is_ordinary(item)
-                    and storage_key(item) not in given
-                ):
-                    self._tape.lend(storage_of(item))
+        given = bytes_by_storage(tensors_among(args, kwargs), self._tape.device)
+        for item in leaves(result):
+            if isinstance(item, Tensor) and is_ordinary(item) and storage_key(item) not in given:
+                self._tape.lend(storage_of(item))
         return result
 
     def _settle(
-        self, name: str, tensors: list[Tensor], always: bool = False, makes_results: bool = False
+        self, name: str, tensors: list[Tensor], always: bool = False, copies: int = 0
     ) -> None:
-        """Makes the tensors real, with no recorded kernel still waiting to use them."""
+        """Makes the tensors real, with no recorded kernel still waiting to use them, and with room
+        for so many `copies` of them."""
         self._tape.catch_up(tensors)
         known = (self._tape.slots.get(storage_key(tensor)) for tensor in tensors)
         slots = list(dict.fromkeys(filter(None, known)))
@@ -551,7 +550,7 @@ class Recorder(ThreadMode):
         activations = [slot for slot in lazy if not (slot.is_page or slot.deferred)]
         pages = [slot for slot in lazy if slot.is_page]
         if lazy or ((always or any(slot.read for slot in slots)) and self._tape.pending()):
-            guess = sum(slot.value.nbytes for slot in lazy) * makes_results
+            guess = sum(slot.value.nbytes for slot in lazy) * copies
             self._flush(SyncPoint(name, self._sites.here(), (), lazy, workspace=guess))
         for slot in activations:
             self._tape.lend(slot.storage)

@@ -15,7 +15,7 @@ from snugfit.capture import gathered
 from snugfit.capture.backward_inference import Node
 from snugfit.capture.op_log import OpLog
 from snugfit.capture.tape import Tape
-from snugfit.capture.tensors import Layout, is_ordinary, is_plain, version_counter_of
+from snugfit.capture.tensors import Layout, is_ordinary, is_plain, is_sparse, version_counter_of
 from snugfit.capture.values import Saved, Value
 
 
@@ -44,6 +44,9 @@ class Saver:
             if self.log and not (is_plain(tensor) and is_ordinary(tensor)):
                 self.log.obstruct("it saves a tensor of a special kind")
             if not is_ordinary(tensor):
+                if is_sparse(tensor):  # no plan can move its parts, but they count
+                    with settings.bare():
+                        self.tape.hold_inputs([tensor])
                 saved = Saved(None, None, self._released)
                 saved.tensor = tensor.detach()
                 saved.leaf = tensor if tensor.grad_fn is None else None

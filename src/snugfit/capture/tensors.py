@@ -39,6 +39,12 @@ NO_DATA = (
     "`tensor.data_ptr()` first, in the thread that runs the model."
 )
 _PLAIN, _STRIDED = frozenset((Tensor, torch.nn.Parameter)), torch.strided
+_BY_ROWS = Tensor.crow_indices, Tensor.col_indices, Tensor.values
+_BY_COLUMNS = Tensor.ccol_indices, Tensor.row_indices, Tensor.values
+_COMPRESSED = {
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), _BY_ROWS),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), _BY_COLUMNS),
+}
 _ATOMS = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device))
 _DEEPEST_SEARCH = 6  # containers within containers
 
@@ -178,12 +184,20 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
+def is_sparse(tensor: Tensor) -> bool:
+    """Unlike `Tensor.is_sparse`, this is true of the compressed layouts too."""
+    return tensor.is_sparse or tensor.layout in _COMPRESSED
+
+
 def storages_in(tensor: Tensor) -> list[UntypedStorage]:
     """Returns the storages behind any tensor, sparse ones and wrapper subclasses included."""
     if is_ordinary(tensor):
         return [storage_of(tensor)]
     if tensor.is_sparse:
         return [storage_of(sparse_indices(tensor)), storage_of(sparse_values(tensor))]
+    if tensor.layout in _COMPRESSED:
+        with torch.no_grad():
+            return [storage_of(part(tensor)) for part in _COMPRESSED[tensor.layout]]
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
     parts = (getattr(tensor, name) for name in names)  # a `DTensor` lists its mesh too
     return [storage for it in parts if isinstance(it, Tensor) for storage in storages_in(it)]

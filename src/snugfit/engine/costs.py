@@ -52,6 +52,7 @@ class Costs:
         self._samples: dict[int, list[float]] = {}  # key: seconds, and the share of the op done
         self._from_tiles: dict[int, float] = {}  # key: the seconds of the whole op
         self._too_low: dict[int, int] = {}  # key: the workspace that its tiles point to
+        self.worst_error = 0  # the most bytes by which an op of this step has passed its workspace
 
     def wants(self, key: int) -> bool:
         is_due = key not in self.measured or self._due_after.get(key, self.step) < self.step
@@ -87,7 +88,10 @@ class Costs:
             return
         seconds = self._machine.clock() - self._began
         workspace = max(0, allocator.peak_of_op() - results) if allocator.sees_workspace else None
-        if first := self.measured.get(work.key):
+        first = self.measured.get(work.key)
+        expected = max(work.workspace, (first and first.workspace) or 0)
+        self.worst_error = max(self.worst_error, (workspace or 0) - expected)
+        if first:
             self._due_after.pop(work.key, None)
             seconds = min(seconds, first.seconds)
             if workspace is not None and not allocator.can_refuse:
@@ -157,7 +161,7 @@ class Costs:
         return bool(self._too_low)
 
     def end_step(self) -> None:
-        self.step, self._running = self.step + 1, None
+        self.step, self._running, self.worst_error = self.step + 1, None, 0
         for key, (seconds, share) in self._samples.items():
             self._from_tiles[key] = min(seconds / share, self._from_tiles.get(key, inf))
         self._tiles_seen, self._too_low, self._samples = Counter(), {}, {}

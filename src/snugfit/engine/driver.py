@@ -569,12 +569,17 @@ class Driver:
         """If this step went over, and no op's measurement explains it, the next leaves room."""
         self.tracker.close()
         stats, planning = self.tracker.stats, self.planning
-        is_over = planning.limit is not None and stats.measured_peak > planning.limit
-        if is_over and planning.repeatable:
+        if planning.limit is None or stats.measured_peak <= planning.limit:
+            return
+        is_explained = stats.planned_peak + self.costs.worst_error > planning.budget
+        if planning.repeatable:
             # Rounded, since the last bytes of a peak depend on the timing of other threads.
             planning.leave_free(1 << (stats.measured_peak - planning.budget + MiB).bit_length())
-        elif is_over and stats.tiles > 1 and not self.costs.correct_tiles():
-            self.tiler.leave_free(stats.measured_peak - planning.capacity)
+        elif stats.tiles > 1:
+            if not self.costs.correct_tiles():
+                self.tiler.leave_free(stats.measured_peak - planning.capacity)
+        elif stats.planned_peak and not (is_explained or stats.needed_no_plan):
+            planning.back_off(stats.measured_peak - max(stats.planned_peak, planning.capacity))
 
     @contextmanager
     def learning_from_refusals(self) -> Iterator[None]:

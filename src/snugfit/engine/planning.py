@@ -118,9 +118,9 @@ class Planning:
     def leave_free(self, nbytes: int) -> None:
         self.extra_margin += nbytes
 
-    def back_off(self) -> None:
-        """Leaves twice as much free as before, since the allocator has refused an op."""
-        more = max(self.extra_margin, self.budget // _FIRST_EXTRA_MARGIN)
+    def back_off(self, least: int = 0) -> None:
+        """Leaves twice as much free as before, or at `least` so much more, up to a limit."""
+        more = max(least, self.extra_margin, self.budget // _FIRST_EXTRA_MARGIN)
         self.extra_margin = min(self.extra_margin + more, self.budget // _MOST_EXTRA_MARGIN)
 
     def end_step(self) -> None:
