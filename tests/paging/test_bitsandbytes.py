@@ -121,3 +121,14 @@ def test_a_refused_update_changes_nothing():
         optimizer.step()
     snugfit.release(model)
     assert_same((model.state_dict(), optimizer.state_dict()["state"]), before)
+
+
+def test_a_new_object_for_a_paged_4_bit_weight_can_be_read():
+    """peft's merge of DoRA makes one with `to`, and accelerate with its class."""
+    model = qlora(64)
+    weight = model[0].base.weight
+    want = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+    snugfit.fit(model, "7MiB")
+    for other in weight.to("cpu"), type(weight)(weight.data, **paged.attributes(weight)):
+        assert paged.owner_of(other)
+        assert_same(bnb.functional.dequantize_4bit(other.data, other.quant_state), want)

@@ -87,7 +87,9 @@ def _allow_if_quantised(kind: type[Tensor]) -> bool:
     if is_quantised := is_packed(kind):
         members = {
             "__module__": kind.__module__,
-            "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+            # These two wrap a page's memory in a new object, and call nothing that would tell.
+            "__new__": lambda _, *args, **kwargs: _tracked(kind(*args, **kwargs), args),
+            "to": lambda *args, **kwargs: _tracked(kind.to(*args, **kwargs), args),
             "__reduce_ex__": PagedParameter.__reduce_ex__,
         }
         allow(kind, type(kind.__name__, (Paged, kind), members))  # peft knows it by that name
