@@ -67,7 +67,8 @@ def _no_collections() -> Iterator[None]:
 
 
 def all_objects(*variables: Any) -> list[Any]:
-    """Returns the objects that the collector tracks, with a list of its items for each tuple.
+    """Returns the objects that the collector tracks, with one list of all tuples' items in
+    place of those.
 
     Frozen objects are found from the others, from the modules, and from these `variables`.
     """
@@ -88,7 +89,7 @@ def _with_frozen(found: list[Any], roots: list[Any]) -> list[Any]:
 
 @_no_collections()
 def _unfrozen_objects() -> list[Any]:
-    """Returns what `gc.get_objects` does, with a list of its items in place of each tuple.
+    """Returns what `gc.get_objects` does, with one list of all tuples' items in place of those.
 
     `tuple(iterator)` raises SystemError if anything refers to the tuple that it is filling. So no
     other thread may run while tuples are held here. Threads take turns only between bytecodes, and
@@ -99,9 +100,10 @@ def _unfrozen_objects() -> list[Any]:
     def where_type(compare: Callable[[type, type], bool]) -> Iterator[Any]:
         return compress(tracked, map(compare, map(type, tracked), repeat(tuple)))
 
+    items = chain.from_iterable(map(gc.get_referents, where_type(is_)))
     steps: list[Callable[[], Any]] = [
         partial(tracked.extend, chain.from_iterable(map(call, [gc.get_objects]))),
-        partial(list, chain(where_type(is_not), map(gc.get_referents, where_type(is_)))),
+        partial(list, chain(where_type(is_not), map(list, [items]))),
         tracked.clear,
     ]
     _, found, _ = map(call, steps)
