@@ -8,14 +8,13 @@ from torch import nn
 import snugfit
 from snugfit._torch import distributed
 from snugfit._torch.distributed import unwrap_broadcast, wrap_broadcast
-from snugfit._torch.patches import Patches
+from snugfit._torch.patches import OwnedPatches
 
 
 @pytest.fixture
 def plain(monkeypatch):
     """Stands for torch's function, whatever the paged models of other tests have left alive."""
-    monkeypatch.setattr(distributed, "_owners", {})
-    monkeypatch.setattr(distributed, "_patches", Patches())
+    monkeypatch.setattr(distributed, "_patches", OwnedPatches())
     monkeypatch.setattr(dist, "_broadcast_coalesced", function := lambda *_: None)
     return function
 

@@ -1,6 +1,5 @@
 """Private parts of `DistributedDataParallel` and of process groups."""
 
-import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -10,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from snugfit._torch.patches import Patches
+from snugfit._torch.patches import OwnedPatches
 
-_patches = Patches()
-_owners: dict[int, Callable[[], object]] = {}  # by id, the finalizers of those that need the patch
+_patches = OwnedPatches()
 
 
 def running_wrapper() -> DistributedDataParallel | None:
@@ -38,20 +36,10 @@ def wrap_broadcast(wrapper: Callable[..., None], owner: object) -> None:
 
     The patch stays until each `owner` has been given to `unwrap_broadcast`, or has been collected.
     """
-    if not dist.is_available() or id(owner) in _owners:
-        return
-    if not _owners:
-        _patches.replace(dist, "_broadcast_coalesced", partial(wrapper, dist._broadcast_coalesced))
-    _owners[id(owner)] = weakref.finalize(owner, _forget, id(owner))
+    if dist.is_available():
+        _patches.wrap(owner, dist, "_broadcast_coalesced", lambda plain: partial(wrapper, plain))
 
 
 def unwrap_broadcast(owner: object) -> None:
     """Releases one owner's hold on the patch, which is removed after the last one."""
-    if finalizer := _owners.get(id(owner)):
-        finalizer()
-
-
-def _forget(key: int) -> None:
-    _owners.pop(key, None)
-    if not _owners:
-        _patches.uninstall()
+    _patches.let_go(owner)

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -81,6 +82,32 @@ class SharedPatches:
             self._users -= 1
             if not self._users:
                 self._patches.uninstall()
+
+
+class OwnedPatches:
+    """Patches that stay until each of their owners has let go, or has been collected."""
+
+    def __init__(self) -> None:
+        self._patches, self._patched = Patches(), set[tuple[Any, str]]()
+        self._finalizers: dict[int, Callable[[], object]] = {}  # by the id of an owner
+
+    def wrap(self, owner: object, target: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        """Replaces an attribute with what `wrap` makes of it, unless that has been done."""
+        if id(owner) not in self._finalizers:
+            self._finalizers[id(owner)] = weakref.finalize(owner, self._forget, id(owner))
+        if (target, name) not in self._patched:
+            self._patched.add((target, name))
+            self._patches.replace(target, name, wrap(getattr(target, name)))
+
+    def let_go(self, owner: object) -> None:
+        if finalizer := self._finalizers.get(id(owner)):
+            finalizer()
+
+    def _forget(self, key: int) -> None:
+        del self._finalizers[key]
+        if not self._finalizers:
+            self._patches.uninstall()
+            self._patched.clear()
 
 
 def _set_generator_methods(methods: dict[str, Any]) -> None:

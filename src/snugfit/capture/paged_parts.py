@@ -4,7 +4,6 @@ A wrapper turns each op into ops on its parts, where torch has switched `__torch
 a page would not hear of them. While wrappers are paged, a patch of their class switches it on.
 """
 
-import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -12,14 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from snugfit._torch.dispatch import with_torch_function
-from snugfit._torch.patches import Patches
+from snugfit._torch.patches import OwnedPatches
 from snugfit.capture.operators import tensors_among
 from snugfit.capture.paged import Paged, owner_of
 from snugfit.capture.quantised import is_wrapper, named_parts, parts_of
 
-_patches = Patches()
-_kinds: set[type] = set()
-_owners: dict[int, weakref.finalize] = {}  # type: ignore[type-arg]
+_patches = OwnedPatches()
 
 
 def any_paged(tensors: Iterable[Tensor]) -> bool:
@@ -30,29 +27,15 @@ def any_paged(tensors: Iterable[Tensor]) -> bool:
 def watch_wrappers(tensors: Iterable[Tensor], owner: object) -> None:
     """Patches the wrappers' classes, until each `owner` has stopped watching or been collected."""
     for wrapper in filter(is_wrapper, tensors):
-        if id(owner) not in _owners:
-            _owners[id(owner)] = weakref.finalize(owner, _forget, id(owner))
-        if (kind := type(wrapper)) not in _kinds:
-            _kinds.add(kind)
-            _patches.replace(kind, "__torch_dispatch__", _noticing(kind))
+        _patches.wrap(owner, type(wrapper), "__torch_dispatch__", _noticing)
         watch_wrappers(named_parts(wrapper).values(), owner)
 
 
 def stop_watching(owner: object) -> None:
-    if finalizer := _owners.get(id(owner)):
-        finalizer()
+    _patches.let_go(owner)
 
 
-def _forget(key: int) -> None:
-    _owners.pop(key, None)
-    if not _owners:
-        _patches.uninstall()
-        _kinds.clear()
-
-
-def _noticing(kind: Any) -> Any:
-    plain = kind.__torch_dispatch__
-
+def _noticing(plain: Any) -> Any:
     def dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own = partial(plain.__func__, cls) if hasattr(plain, "__func__") else plain
         parts = parts_of(tensors_among(args, kwargs or {}))
