@@ -303,3 +303,18 @@ def test_auto_leaves_headroom_in_what_is_free(monkeypatch):
     model = snugfit.fit(stack())
     train(model, batch())
     assert snugfit.report(model).budget == pytest.approx(9 * 2**30, rel=1e-3)
+
+
+def test_unique_has_room_for_its_indices():
+    def run(net, x):
+        for layer in net.layers:
+            x = layer(x).tanh()
+            x = x * x.detach().unique(return_inverse=True, return_counts=True)[1].cos()
+        return x
+
+    def program(fit):
+        model = fit(Net(run, layers=nn.ModuleList(nn.Linear(32, 32) for _ in range(8))))
+        return train(model, batch(10_000))
+
+    report = same_when_fitted(program, "28MiB")
+    assert report.measured_peak <= report.budget < report.plain_peak

@@ -1,6 +1,6 @@
 """Initial estimates of what a kernel costs. Measurements replace them once it has run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -90,6 +90,13 @@ def workspace(name: str, args: Sequence[Any], results: Sequence[Layout]) -> int:
     own = gpu_workspace.of_reduction(name, args) if name in _REDUCTIONS else 0
     own += gpu_workspace.of_deterministic_scatter(name, args)
     return own + _of_most_kernels(name, args, tensors, results)
+
+
+def indices(name: str, operands: Iterable[Layout]) -> int:
+    """Returns the most bytes of indices that an op makes whose sizes depend on its data."""
+    if "unique" in name:  # measured: five of them, if all differ and it returns their counts
+        return sum(5 * 8 * it.numel for it in operands)
+    return sum(8 * it.numel * len(it.shape) for it in operands if it.dtype == torch.bool)
 
 
 def _of_most_kernels(

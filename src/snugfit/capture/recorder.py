@@ -36,6 +36,7 @@ from snugfit.capture import (
     barriers,
     causal_masks,
     compiled_regions,
+    estimates,
     experts,
     interrupts,
     lists,
@@ -568,8 +569,8 @@ class Recorder(ThreadMode):
                 return self._exposure.note_made(op(*args, **kwargs), tensors)
         key = hash((op, *map(Layout.of, tensors)))
         kernel = self._kernel(op, operator, Prediction(key, [], None, 0, nbytes, 0), args, kwargs)
-        # Indices take eight bytes for each element and dimension; other results, at most a copy.
-        indices = sum(8 * t.numel() * t.dim() for t in tensors if t.dtype == torch.bool)
+        # Results other than indices take at most a copy of the operands.
+        indices = estimates.indices(operator.name, map(Layout.of, tensors))
         if known := library_op(op):
             nbytes += known.workspace(by_name(op, mapped(Layout.of, Tensor, args)))
         try:
