@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Or each process that a test starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # Two processes of one thread: the tests are mostly Python, which a second thread does not speed up.
 OPTIONS := -q -n 2 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(OPTIONS)
@@ -27,7 +29,7 @@ test: .venv/.ready
 
 test-slow: .venv/.ready
 	$(PYTEST) -m "slow and not slowest and not gpu"
-	$(GPU_TESTS) -m slow
+	$(GPU_TESTS) -m "slow and not slowest"
 	$(DIFFERENTIAL) -m "not slow and any_device" tests/training/test_architectures.py tests/warm tests/scope
 	$(ON_STUB) -m benchmarks.gpu_check --quick
 
@@ -44,7 +46,8 @@ test-litert: .venv-litert/.ready
 	OMP_NUM_THREADS=1 .venv-litert/bin/python -m pytest -q tests/embedded/test_litert.py
 
 test-all: test test-slow test-cuda test-litert
-	$(PYTEST) -m slowest
+	$(PYTEST) -m "slowest and not gpu"
+	$(GPU_TESTS) -m slowest
 
 lint: .venv/.ready
 	$(BIN)/ruff check

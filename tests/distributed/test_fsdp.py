@@ -43,7 +43,9 @@ def test_blocks_are_recomputed_while_their_weights_are_gathered():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("methods", [("recompute",), ("offload", "recompute")])
+@pytest.mark.parametrize(
+    "methods", [pytest.param(("recompute",), marks=pytest.mark.slowest), ("offload", "recompute")]
+)
 def test_each_use_of_fsdp_gives_its_own_weights(methods):
     # With no tier, what comes before a branch on data has to stay in memory.
     names = [

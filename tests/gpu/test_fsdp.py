@@ -137,5 +137,6 @@ def trainers(folder):
         trainer(llama(), [callback()], {"version": 1})
 
 
+@pytest.mark.slowest
 def test_a_trainer_with_the_callback_is_the_trainer_without(stub, tmp_path):
     on_ranks(2, without_races, "trainers", tmp_path)

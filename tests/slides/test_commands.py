@@ -194,6 +194,7 @@ def test_folds_of_a_patch_encoder_in_bfloat16(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_killed_again_and_again_it_ends_with_the_same_weights(tmp_path):
     make_cohort(tmp_path, splits=["train"] * 4 + ["valid"] * 2)
 

@@ -2,11 +2,12 @@
 
 import pytest
 from random_programs import check
+from seeds import tiered
 
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(30), *(pytest.param(range(n, n + 135), marks=pytest.mark.slow) for n in (30, 165))],
+    tiered(0, 30, 165, 300),
     ids=str,
 )
 def test_random_programs_see_what_plain_pytorch_does(seeds, earlier_garbage_stays):
