@@ -70,6 +70,7 @@ def compare_tiles(names):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_each_rank_tiles_in_its_own_way():
     on_two_ranks(compare_tiles, ["all_resharded", "frozen", "branches", "hidden_states"])
 
@@ -195,6 +196,7 @@ def high_water_mark(budget, rows):
 
 @linux_only
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_resident_memory_has_half_of_the_activations():
     floor = max(peak for peak, _ in on_two_ranks(high_water_mark, None, 8))
     plain = on_two_ranks(high_water_mark, None, 2048)

@@ -33,6 +33,7 @@ def step(side, budget=None, autocast=False):
     return loss, gradients, state_of(model), report
 
 
+@pytest.mark.slowest
 def test_in_float64_it_is_plain_pytorch_in_a_tenth_of_the_memory():
     with float64():
         *got, report = step(64, "40MiB")

@@ -2,12 +2,15 @@
 
 import pytest
 from random_programs import check
-from seeds import tiered
 
 
 @pytest.mark.parametrize(
     "seeds",
-    tiered(0, 30, 165, 300),
+    [
+        range(30),
+        pytest.param(range(30, 165), marks=pytest.mark.slow),
+        pytest.param(range(165, 300), marks=[pytest.mark.slow, pytest.mark.slowest]),
+    ],
     ids=str,
 )
 def test_random_programs_see_what_plain_pytorch_does(seeds, earlier_garbage_stays):

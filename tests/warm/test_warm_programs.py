@@ -3,11 +3,12 @@
 from collections import Counter
 
 import pytest
-from seeds import tiered
 from warm_programs import WAYS, check
 
 
-@pytest.mark.parametrize("seeds", tiered(0, 20, 80, 220), ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(20), pytest.param(range(20, 220), marks=pytest.mark.slow)], ids=str
+)
 def test_warm_programs_that_change_see_what_plain_pytorch_does(seeds, earlier_garbage_stays):
     counts = sum(map(check, seeds), Counter())
     assert not counts["over the budget"]
@@ -32,7 +33,9 @@ def test_many_calls_stay_within_a_full_budget(seed, earlier_garbage_stays):
 
 
 @pytest.mark.parametrize("way", WAYS[1:])
-@pytest.mark.parametrize("seeds", tiered(4, 7, 14, 27), ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(4, 7), pytest.param(range(7, 27), marks=pytest.mark.slow)], ids=str
+)
 def test_so_do_programs_that_run_on_cached_plans(seeds, way, earlier_garbage_stays):
     counts = sum((check(seed, way) for seed in seeds), Counter())
     assert not counts["over the budget"]
