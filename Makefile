@@ -25,15 +25,15 @@ demo: .venv/.ready
 test: .venv/.ready
 	$(PYTEST) -m "not slow and not gpu"
 	$(GPU_TESTS) -m "not slow"
-	$(DIFFERENTIAL) -m "not slow" $(SAMPLE)
 
 test-slow: .venv/.ready
 	$(PYTEST) -m "slow and not slowest and not gpu"
 	$(GPU_TESTS) -m "slow and not slowest"
+	$(DIFFERENTIAL) -m "not slow" $(SAMPLE)
 	$(DIFFERENTIAL) -m "not slow and any_device" tests/training/test_architectures.py tests/warm tests/scope
 	$(ON_STUB) -m benchmarks.gpu_check --quick
 
-# Every differential and property test on the stub's `cuda`, of which the two above run a sample.
+# Every differential and property test on the stub's `cuda`, of which `test-slow` runs a sample.
 test-cuda: .venv/.ready
 	$(DIFFERENTIAL) -m any_device
 

@@ -118,9 +118,8 @@ def every_method(way):
     return alone.planned_peak
 
 
-@pytest.mark.parametrize(
-    "way", [*(pytest.param(way, marks=pytest.mark.slow) for way in ("ddp", "views")), "parallelize"]
-)
+@pytest.mark.parametrize("way", ["ddp", "views", "parallelize"])
+@pytest.mark.slow
 def test_offloaded_tiled_and_paged_steps_give_the_same_weights(way):
     # Weights, gradients and two moments; then a copy of the gradients, or three buckets.
     least = (64 + (6 if way == "parallelize" else 16)) * MiB

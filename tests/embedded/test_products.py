@@ -41,6 +41,7 @@ def assert_layers_match(layers, folder, ways):
 
 @pytest.mark.parametrize(("dtype", "count"), [("int8", 12), ("float32", 10)])
 @pytest.mark.parametrize("make", RANDOM_LAYERS)
+@pytest.mark.slow
 def test_random_layers_match(make, dtype, count, tmp_path):
     rng = np.random.default_rng(0)
     assert_layers_match([make(rng, dtype) for _ in range(count)], tmp_path, ["whole", "strips"])

@@ -32,6 +32,7 @@ def loops(program):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_random_networks_give_tflite_micros_outputs_at_every_budget(seed, tmp_path):
     content = write(model := random_network(seed, "float32" if seed == 0 else "int8"))
     compiler = Compiler(run_passes(parse(content)))

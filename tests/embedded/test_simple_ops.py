@@ -25,6 +25,7 @@ def lowered(layer):
 
 
 @pytest.mark.parametrize("family", some.FAMILIES)
+@pytest.mark.slow
 def test_random_layers_match(family, tmp_path):
     layers = some.FAMILIES[family](np.random.default_rng(0))
     assert_matches(network(layers), tmp_path, ways=WAYS)

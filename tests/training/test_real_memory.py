@@ -46,7 +46,8 @@ def run(budget, methods=None, source="torch.randn(4, 24, 256, 256)", disk_budget
     return *json.loads(done.stdout), done.stderr
 
 
-@pytest.mark.parametrize("methods", [None, pytest.param("recompute", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("methods", [None, "recompute"])
+@pytest.mark.slow
 def test_resident_memory_stays_within_the_budget(methods):
     peak, report, stderr = run("200MiB", methods, OMP_NUM_THREADS="2")
     assert peak <= 200 * MiB + LIBRARIES < report["plain_peak"] / 2
